@@ -1,0 +1,1 @@
+"""Measurements, as ratios from one interleaved run. `make bench` runs them all."""

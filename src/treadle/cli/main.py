@@ -1,0 +1,69 @@
+"""The commands, and how their errors and warnings are printed."""
+
+import argparse
+import shlex
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from treadle import recipes
+from treadle.cli.train import train
+from treadle.core.errors import TreadleError, TreadleWarning
+from treadle.core.version import __version__
+from treadle.training.recipe import load_recipe
+
+_format_warning = warnings.formatwarning
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    warnings.formatwarning = _format_briefly
+    try:
+        _run(list(sys.argv[1:] if arguments is None else arguments))
+    except TreadleError as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    finally:
+        warnings.formatwarning = _format_warning
+    return 0
+
+
+def _run(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="treadle", description="One PyTorch training loop for every project.")
+    parser.add_argument("--version", action="version", version=f"treadle {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="command")
+    training = commands.add_parser(
+        "train",
+        help="train a recipe, or continue its run",
+        usage="treadle train recipe.py [--SETTING VALUE ...] [--seed N] [--run-dir DIR]",
+        epilog="To list a recipe's settings and all other flags: treadle train recipe.py --help",
+    )
+    training.add_argument("recipe", type=Path, help="a Python file with a function build; it comes first")
+    commands.add_parser("demo", help="train a small network on handwritten digits")
+    new = commands.add_parser("new", help="write a recipe with the blanks to fill")
+    new.add_argument("path", type=Path, nargs="?", default=Path("recipe.py"), help="default: recipe.py")
+
+    # The flags that follow a recipe depend on it, so they are parsed once it is loaded.
+    own = {"train": 2, "demo": 1}.get(arguments[0] if arguments else "", len(arguments))
+    options, flags = parser.parse_args(arguments[:own]), arguments[own:]
+    if options.command == "train":
+        train(lambda: load_recipe(options.recipe), flags, options.recipe.stem, f"treadle train {options.recipe}")
+    elif options.command == "demo":
+        train(recipes.demo, flags, "demo", "treadle demo")
+    elif options.command == "new":
+        path = recipes.write_template(options.path)
+        print(f"Wrote {path}. It trains as it is; put your data and model in the places marked TODO.")
+        print(f"  treadle train {shlex.quote(str(path))}")
+    else:
+        parser.print_help()
+
+
+def _format_briefly(message: Warning | str, *rest: Any, **more: Any) -> str:
+    if isinstance(message, TreadleWarning):
+        return f"Warning: {message}\n"
+    return _format_warning(message, *rest, **more)

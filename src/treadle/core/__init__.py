@@ -1,0 +1,1 @@
+"""What every other part needs: seeds, batch structure, devices, errors."""

@@ -1,0 +1,144 @@
+"""Batches of any structure: reach their tensors, count their examples, join them."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping, Sequence, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from treadle.core.errors import DataError
+
+_PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """The batch with every tensor on `device`. Types are kept, and the original is untouched."""
+    kind = type(batch)
+    if kind is Tensor:
+        # Only CUDA orders a non-blocking copy before the host may reuse the source.
+        return batch if batch.device == device else batch.to(device, non_blocking=device.type == "cuda")
+    if kind is list or kind is tuple:
+        return kind([to_device(part, device) for part in batch])
+    if isinstance(batch, Tensor) or kind is PackedSequence:  # which keeps its sizes on the CPU
+        return batch.to(device)
+    if (parts := _parts(batch)) is not None:
+        return _rebuilt(batch, [to_device(part, device) for part in parts])
+    if not isinstance(batch, _PLAIN) and callable(getattr(batch, "to", None)):
+        return copy.copy(batch).to(device)  # such a `to` often works in place
+    return batch
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    """The same structure, with `function` applied to each tensor."""
+    if isinstance(batch, Tensor):
+        return function(batch)
+    parts = _parts(batch)
+    return batch if parts is None else _rebuilt(batch, [map_tensors(function, part) for part in parts])
+
+
+def count_examples(batch: Any) -> int:
+    """The number of examples in a batch that came without one. It is 1 if nothing in the batch tells."""
+    count = _count(batch)
+    if count is None and not isinstance(batch, _PLAIN) and _parts(batch) is None:  # a class of the user's
+        sized = isinstance(batch, Sized) and not isinstance(batch, Tensor)
+        count = len(batch) if sized else _count(getattr(batch, "__dict__", None))
+    return 1 if count is None else count
+
+
+def join(outputs: Sequence[Any], counts: Sequence[int], order: Sequence[int] | None = None) -> Any:
+    """Join per-batch outputs along their examples, then rearrange the examples by `order`.
+
+    Tensors that cannot be concatenated, as when each batch was padded to its own length, become a list
+    with one tensor an example.
+    """
+    first = outputs[0]
+    if first is None:
+        return None
+    if isinstance(first, Tensor | np.ndarray | list):
+        for output, count in zip(outputs, counts, strict=True):
+            if (shape := (len(output),) if isinstance(output, list) else tuple(output.shape))[:1] != (count,):
+                raise DataError(
+                    f"cannot put predictions in dataset order: a batch of {count} examples gave an output "
+                    f"of shape {shape}. Give an eval_step whose Output has preds with one row an example."
+                )
+        if not isinstance(first, list) and all(output.shape[1:] == first.shape[1:] for output in outputs):
+            joined = torch.cat(list(outputs)) if isinstance(first, Tensor) else np.concatenate(outputs)
+            return joined if order is None else joined[list(order)]
+        examples = [example for output in outputs for example in output]
+        return examples if order is None else [examples[index] for index in order]
+    if _parts(first) is None:
+        raise DataError(
+            f"cannot join predictions of type {type(first).__name__} across batches. "
+            "Give an eval_step whose Output has preds made of tensors, lists, tuples and dicts."
+        )
+    fields = zip(*(_parts(output) or [] for output in outputs), strict=True)
+    return _rebuilt(first, [join(field, counts, order) for field in fields])
+
+
+def _count(batch: Any) -> int | None:
+    if isinstance(batch, Tensor | np.ndarray):
+        return len(batch) if batch.ndim else None
+    if isinstance(batch, PackedSequence):
+        return int(batch.batch_sizes[0])
+    if isinstance(batch, list | tuple) and _lists_examples(batch):
+        return len(batch)
+    parts = _parts(batch) or []
+    if isinstance(batch, list | tuple) and len(batch) == 2:
+        parts.reverse()  # inputs may have time first; targets seldom do
+    # A stacked field says more than a list does, and in a field a list holds examples.
+    for part in sorted(parts, key=lambda part: not isinstance(part, Tensor | np.ndarray)):
+        if (count := len(part) if type(part) is list else _count(part)) is not None:
+            return count
+    return None
+
+
+def _lists_examples(items: Sequence[Any]) -> bool:
+    """Whether a sequence holds examples, as opposed to fields such as `[inputs, targets]`."""
+    if hasattr(items, "_fields"):
+        return False
+    if all(isinstance(item, str | bytes | int | float) for item in items):
+        return True
+    if isinstance(items, tuple):
+        return False
+    if all(isinstance(item, Tensor) for item in items):
+        # Fields agree on their first dimension. So do images, on their channels, but fields are rarely
+        # three or more tensors that all have an image's dimensions.
+        images = len(items) > 2 and all(item.ndim == 3 for item in items)
+        return images or len({len(item) for item in items if item.ndim}) != 1
+    return len(items) > 2 and len({type(item) for item in items}) == 1
+
+
+def _parts(batch: Any) -> list[Any] | None:
+    """What a container holds, in the order that `_rebuilt` takes it back; None for anything else."""
+    if isinstance(batch, list | tuple):
+        return list(batch)
+    if isinstance(batch, Mapping):
+        return list(batch.values())
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        return [getattr(batch, field.name) for field in dataclasses.fields(batch)]
+    return None
+
+
+def _rebuilt(batch: Any, parts: list[Any]) -> Any:
+    """A container like `batch` that holds `parts`."""
+    if isinstance(batch, list | tuple):
+        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    if isinstance(batch, MutableMapping):
+        clone = copy.copy(batch)  # keeps what a subclass carries beside its items
+        for name, value in getattr(batch, "__dict__", {}).items():
+            if type(value) is dict:  # the items of a wrapper live in a dict, which the copy would share
+                vars(clone)[name] = dict(value)
+        for key, part in zip(batch, parts, strict=True):
+            clone[key] = part
+        return clone
+    if isinstance(batch, Mapping):
+        make: Any = type(batch)
+        return make(dict(zip(batch, parts, strict=True)))
+    clone = copy.copy(batch)
+    for field, part in zip(dataclasses.fields(batch), parts, strict=True):
+        object.__setattr__(clone, field.name, part)  # the class may be frozen
+    return clone

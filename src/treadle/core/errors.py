@@ -1,0 +1,75 @@
+"""Errors and warnings. Each message says what happened, where, and what to do."""
+
+import math
+import numbers
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from types import FrameType
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+class TreadleError(Exception):
+    """The base of every error that Treadle raises on purpose."""
+
+
+class ConfigError(TreadleError, ValueError):
+    """An argument is wrong, or two do not go together."""
+
+
+class DataError(TreadleError):
+    """The data could not be read or batched, or there is none."""
+
+
+class CheckpointError(TreadleError):
+    """A run directory could not be written or read."""
+
+
+class ResumeError(TreadleError):
+    """A run directory holds another experiment, or another process is using it."""
+
+
+class NonFiniteError(TreadleError):
+    """Training met a NaN or an infinity."""
+
+
+class TreadleWarning(UserWarning):
+    """A likely mistake. `code` names its kind, and the text starts with `[code]`."""
+
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message, code)
+        self.code = code
+
+    def __str__(self) -> str:
+        return f"[{self.code}] {self.args[0]}"
+
+
+def warn(code: str, message: str) -> None:
+    """Warn at the user's own line, however deep in Treadle the cause was found."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and Path(frame.f_code.co_filename).is_relative_to(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(TreadleWarning(message, code), stacklevel=level)
+
+
+def whole_number(name: str, value: object, *, least: int = 1) -> int:
+    """Return the argument `name` as an int, or refuse it."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ConfigError(f"{name} must be a whole number, {least} or more, but is {value!r}.")
+    return int(value)
+
+
+def real_number(name: str, value: object, wanted: str, *, least: float = 0, below: float = math.inf) -> float:
+    """Return the argument `name` as a float in [least, below), or refuse it as not being `wanted`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= float(value) < below:
+        raise ConfigError(f"{name} must be {wanted}, but is {value!r}.")
+    return float(value)
+
+
+def one_of(name: str, value: object, choices: Sequence[object]) -> None:
+    """Refuse the argument `name` unless it is among `choices`."""
+    if value not in choices:
+        raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}.")

@@ -1,0 +1,281 @@
+"""One way for the Trainer to read any data: start at a position, and take batches with their counts."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+from treadle.core.batch import count_examples
+from treadle.core.errors import ConfigError, DataError, warn
+from treadle.core.seeds import Stream, reseed
+from treadle.data.fetch import Counted
+from treadle.data.fingerprint import fingerprint, length_of, sampler_fingerprint
+from treadle.data.loader import Batches, Loader, why_empty
+from treadle.data.order import generators_of, samplers_within
+
+
+class Feed:
+    """Any iterable of batches. It resumes through its own `state_dict` if it has one, else by replay.
+
+    A feed reseeds the global generators, and leaves preserving them to its caller.
+    """
+
+    def __init__(self, data: Any, name: str) -> None:
+        self.data = data
+        self.name = name
+        self.length = length_of(data)  # batches an epoch; an iterable dataset's may be a guess
+        self._resumed: Mapping[str, Any] | None = None
+        self._saved_before_peek: Any = None
+        self._batches: Batches | None = None
+        self._peeked: list[Counted] = []
+        self._taken = 0
+        self._stateful = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+        self._samplers = _samplers(data)
+        self._generators = generators_of(data, *self._samplers)
+        self._generator_states: list[torch.Tensor] = []
+
+    @property
+    def is_open(self) -> bool:
+        """Whether an epoch is being read."""
+        return self._batches is not None
+
+    @property
+    def survives_failure(self) -> bool:
+        """Whether `state_dict` still describes the last whole step after `take` has failed."""
+        return not self._stateful
+
+    def seed_or(self, default: int) -> int:
+        """The data's own seed, if it has one."""
+        return default
+
+    def open(self, seed: int, epoch: int, start: int = 0, *, ahead: int = 0, pin: bool = False) -> None:
+        """Start reading at batch `start` of an epoch. `ahead` and `pin` are hints for workers."""
+        self.close()
+        self._taken = start
+        self._batches = self._read(seed, epoch, start, ahead, pin)
+
+    def take(self, count: int) -> tuple[list[Counted], bool]:
+        """Up to `count` batches, and whether the epoch is known to have ended.
+
+        Nothing is read ahead, as the next batch may depend on this update. So data of unknown length may
+        end with an empty list.
+        """
+        assert self._batches is not None
+        window, self._peeked = self._peeked, []
+        window += itertools.islice(self._batches, count - len(window))
+        self._taken += len(window)
+        ended = len(window) < count
+        if not ended and self._taken == self.length:  # look, since a length can be wrong
+            self._saved_before_peek = self.data.state_dict() if self._stateful else None
+            self._peeked = list(itertools.islice(self._batches, 1))
+            ended = not self._peeked
+        if ended:
+            self.close()
+            if self._taken == 0:
+                raise DataError(why_empty(self.data, self.name))
+        return window, ended
+
+    def epoch(self, seed: int, *, pin: bool = False) -> Batches:
+        """All of epoch 0, the same each time."""
+        states = [generator.get_state() for generator in self._generators]
+        self.open(seed, 0, pin=pin)
+        try:
+            while self.is_open:
+                yield from self.take(1)[0]
+        finally:
+            self.close()
+            for generator, state in zip(self._generators, states, strict=True):
+                generator.set_state(state)
+
+    def close(self) -> None:
+        """Stop reading the epoch."""
+        if self._batches is not None:
+            self._batches.close()
+        self._batches, self._peeked = None, []
+
+    def describe(self) -> dict[str, Any]:
+        """What, of this data, defines the experiment."""
+        if not isinstance(self.data, DataLoader):
+            return {"loader": "iterable", **fingerprint(self.data)}
+        return {
+            "loader": "DataLoader",
+            "batch_size": getattr(self.data.batch_sampler, "batch_size", None),
+            "drop_last": self.data.drop_last,
+            "order": ", ".join(map(sampler_fingerprint, self._samplers)),
+            **fingerprint(self.data.dataset),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._resumed is not None:
+            return dict(self._resumed)
+        # A replay starts at the epoch's beginning, so it needs private generators as they were there.
+        states = self._generator_states if self.is_open else [each.get_state() for each in self._generators]
+        if not self._stateful:
+            return {"generators": states}
+        return {
+            "generators": states,
+            "own": self._saved_before_peek if self._peeked else self.data.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._resumed = state
+
+    def _read(self, seed: int, epoch: int, start: int, ahead: int, pin: bool) -> Batches:
+        first = self._restore(epoch, start)
+        self._generator_states = [generator.get_state() for generator in self._generators]
+        reseed(seed, Stream.ORDER, epoch)
+        for listener in (self.data, *self._samplers):
+            if hasattr(listener, "set_epoch"):
+                listener.set_epoch(epoch)
+        return self._replayed(seed, epoch, first, start)
+
+    def _replayed(self, seed: int, epoch: int, first: int, start: int) -> Batches:
+        batches, examples_in = iter(self.data), _counter(self.data)
+        for number in itertools.count(first):
+            reseed(seed, Stream.LOAD, epoch, number)
+            try:
+                batch = next(batches)
+            except StopIteration:
+                if number < start:
+                    raise DataError(
+                        f"{self.name} ended after {number} batches, but this run had already read {start} of "
+                        "this epoch. Pass the data from its beginning, as when the run started."
+                    ) from None
+                return
+            if number >= start:
+                yield batch, examples_in(number, batch)
+
+    def _restore(self, epoch: int, start: int) -> int:
+        """Apply a loaded state, and return the number of the batch that the data will give first."""
+        state, self._resumed = self._resumed, None
+        if state is None:
+            return 0
+        if getattr(self.data, "persistent_workers", False) and epoch > 0 and "own" not in state:
+            iter(self.data)  # a DataLoader's first pass draws differently from its later ones
+            warn(
+                "inexact-resume",
+                f"{self.name} is a DataLoader with persistent workers, whose random state is not saved. The "
+                "order resumes, but random augmentation will differ. treadle.Loader resumes exactly.",
+            )
+        for generator, saved in zip(self._generators, state.get("generators", ()), strict=False):
+            generator.set_state(saved)
+        if not (self._stateful and "own" in state):
+            return 0
+        self.data.load_state_dict(state["own"])
+        return start
+
+
+class LoaderFeed(Feed):
+    """A Loader, which has no state beyond the position and seeks to it."""
+
+    data: Loader
+
+    def __init__(self, data: Loader, name: str) -> None:
+        super().__init__(data, name)
+        self._stateful, self._generators = False, []
+
+    def seed_or(self, default: int) -> int:
+        return self.data.seed
+
+    def describe(self) -> dict[str, Any]:
+        order = self.data._order
+        return {
+            "loader": "Loader",
+            "batch_size": getattr(order.batch_sampler, "batch_size", self.data.batch_size),
+            "drop_last": order.drop_last,
+            "shuffle": order.shuffle,
+            "seed": self.data.seed if self.data._seed_is_given else None,
+            "order": ", ".join(map(sampler_fingerprint, self._samplers)) or None,
+            **fingerprint(order.dataset),
+        }
+
+    def _read(self, seed: int, epoch: int, start: int, ahead: int, pin: bool) -> Batches:
+        length, batches = self.data._read(seed, epoch, start, ahead=ahead, pin=pin)
+        self.length = self.length if length is None else length
+        return batches
+
+
+def feed_for(data: Any, name: str) -> Feed:
+    """The feed for the argument `name`, or a ConfigError if that is no source of batches."""
+    check_batches(data, name)
+    if any(isinstance(sampler, DistributedSampler) for sampler in _samplers(data)):
+        raise ConfigError(
+            f"{name} has a DistributedSampler, which repeats examples to even out ranks and hides the rest "
+            "from the Trainer. Use shuffle=True in its place: splitting batches is the Trainer's job."
+        )
+    if length_of(data) == 0:
+        raise ConfigError(why_empty(data, name))
+    return LoaderFeed(data, name) if isinstance(data, Loader) else Feed(data, name)
+
+
+def check_batches(data: Any, name: str) -> None:
+    """Refuse what is not an iterable of batches."""
+    examples = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+    arrays = isinstance(data, torch.Tensor | np.ndarray) or (
+        type(data) is tuple and len(data) == 2 and all(hasattr(part, "shape") for part in data)
+    )
+    if examples or arrays or isinstance(data, str | Mapping) or not isinstance(data, Iterable):
+        dataset = "treadle.data.Arrays(x, y)" if arrays else "dataset"
+        raise ConfigError(
+            f"{name} must give batches, but is a {type(data).__name__}. "
+            f"Pass treadle.Loader({dataset}, batch_size=64), or any iterable of batches."
+        )
+
+
+def counted(data: Any) -> Iterator[Counted]:
+    """An ordinary pass over any iterable of batches, with the counts that it knows."""
+    if isinstance(data, Loader):
+        return data._next_epoch()
+    examples_in = _counter(data)
+    return ((batch, examples_in(number, batch)) for number, batch in enumerate(data))
+
+
+def for_prediction(data: Any) -> tuple[Any, Sequence[int] | None]:
+    """A loader that reads every example, and the rearrangement that puts what it gives in dataset order."""
+    if not isinstance(data, Loader | DataLoader):
+        return data, None
+    if isinstance(data, DataLoader):
+        if type(data).__iter__ is not DataLoader.__iter__ or isinstance(data.dataset, IterableDataset):
+            return data, None
+        data = _as_loader(data)
+    loader = data._whole_and_unshuffled()
+    if not _samplers(loader):
+        return loader, None
+    _, batches = loader._order.batches(loader.seed, 0)
+    keys = np.asarray([key for batch in batches for key in (batch if loader._fetcher.batched else [batch])])
+    return loader, np.argsort(keys, kind="stable").tolist() if keys.ndim == 1 else None
+
+
+def _as_loader(stock: DataLoader[Any]) -> Loader:
+    order: dict[str, Any] = {"batch_sampler": stock.batch_sampler}
+    if stock.batch_size is not None or stock.batch_sampler is None:
+        whole = type(stock.sampler) in (SequentialSampler, RandomSampler)
+        order = {"batch_size": stock.batch_size, "sampler": None if whole else stock.sampler}
+    shared = ("num_workers", "collate_fn", "timeout", "worker_init_fn", "multiprocessing_context")
+    return Loader(stock.dataset, **order, **{name: getattr(stock, name) for name in shared}, seed=0)
+
+
+def _samplers(data: Any) -> list[Any]:
+    holder = data._order if isinstance(data, Loader) else data
+    if not isinstance(data, Loader | DataLoader):
+        return []
+    return samplers_within(holder.sampler if holder.batch_sampler is None else holder.batch_sampler)
+
+
+def _counter(data: Any) -> Callable[[int, Any], int]:
+    """How to count a batch: from a stock DataLoader's arguments if they settle it, else by looking."""
+    sampler = data.batch_sampler if isinstance(data, DataLoader) and data.in_order else None
+    if type(sampler) is not BatchSampler or (examples := length_of(sampler.sampler)) is None:
+        return lambda _, batch: count_examples(batch)
+    return lambda number, _: min(sampler.batch_size, examples - number * sampler.batch_size)

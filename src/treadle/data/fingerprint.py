@@ -1,0 +1,103 @@
+"""A cheap description of data, to notice a run being resumed on other data. It reads no example."""
+
+import os
+from collections.abc import Sequence
+from hashlib import blake2b
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from treadle.core.batch import map_tensors
+from treadle.data.arrays import Arrays, arrays_of
+
+_FILE_LISTS = ("samples", "paths", "files")
+_SAMPLED_ROWS, _SAMPLED_VALUES = 64, 64
+
+
+def fingerprint(dataset: Any) -> dict[str, Any]:
+    """The length of a dataset and, where it has them, digests of its indices, files and values."""
+    digests: dict[str, Any] = {}
+
+    def add(kind: str, content: bytes) -> None:
+        digests.setdefault(kind, blake2b(digest_size=6)).update(content)
+
+    def visit(data: Any) -> None:
+        if isinstance(data, Subset):
+            add("indices", _index_bytes(data.indices))
+            visit(data.dataset)
+        elif isinstance(data, ConcatDataset):
+            for part in data.datasets:
+                visit(part)
+        elif isinstance(data, Arrays | TensorDataset | Tensor | np.ndarray | list | tuple):
+            for array in arrays_of(data) if isinstance(data, Arrays | TensorDataset) else [data]:
+                for row in _spread(len(array), _SAMPLED_ROWS):
+                    add("values", _value_bytes(array[row]))
+        elif (files := _files(data)) is not None:
+            add("files", files)
+
+    visit(dataset)
+    return {"length": length_of(dataset)} | {kind: digest.hexdigest() for kind, digest in digests.items()}
+
+
+def sampler_fingerprint(sampler: Any) -> str:
+    """The class of a sampler, and a digest of the indices that it is limited to."""
+    indices = sampler if isinstance(sampler, Sequence | np.ndarray) else getattr(sampler, "indices", None)
+    name = type(sampler).__name__
+    return name if indices is None else f"{name} {blake2b(_index_bytes(indices), digest_size=6).hexdigest()}"
+
+
+def length_of(data: Any) -> int | None:
+    """`len(data)`, or None for data that has none."""
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _spread(length: int, most: int) -> list[int]:
+    """Up to `most` positions, evenly spaced from the first to the last."""
+    return sorted({k * (length - 1) // (most - 1) for k in range(most)}) if length else []
+
+
+def _index_bytes(indices: Any) -> bytes:
+    try:
+        return np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices, dtype="<i8").tobytes()
+    except (TypeError, ValueError):  # keys that are no numbers, or batches of several sizes
+        return repr(list(indices)).encode()
+
+
+def _value_bytes(value: Any) -> bytes:
+    """A sample of the numbers and text in one example."""
+    if isinstance(value, str | int | float):
+        return repr(value).encode(errors="backslashreplace")
+    if isinstance(value, list | tuple):
+        return b"".join(_value_bytes(value[k]) for k in _spread(len(value), _SAMPLED_VALUES))
+    if isinstance(value, np.ndarray | np.generic):
+        flat = np.reshape(value, -1)
+        return repr(flat[_spread(flat.size, _SAMPLED_VALUES)].tolist()).encode() if flat.dtype != "O" else b""
+    sampled = []
+
+    def sample(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested):
+            sampled.extend(tensor.reshape(-1)[_spread(tensor.numel(), _SAMPLED_VALUES)].tolist())
+        return tensor
+
+    map_tensors(sample, value)
+    return repr(sampled).encode()
+
+
+def _files(dataset: Any) -> bytes | None:
+    """A dataset's list of files, below their common folder so that moving the folder changes nothing."""
+    for name in _FILE_LISTS:
+        entries = getattr(dataset, name, None)
+        if isinstance(entries, list | tuple) and entries:
+            paths = [entry[0] if isinstance(entry, tuple) and entry else entry for entry in entries]
+            if all(isinstance(path, str | PurePath) for path in paths):
+                texts = [str(path).replace("\\", "/") for path in paths]
+                folder = os.path.commonprefix(texts).rfind("/") + 1  # noqa: RUF071 (cut back to a folder)
+                return "\n".join(text[folder:] for text in texts).encode(errors="backslashreplace")
+    return None

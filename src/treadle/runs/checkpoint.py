@@ -1,0 +1,101 @@
+"""Checkpoint files: ordinary torch files, sealed with a checksum.
+
+A torch file is a zip archive, and `torch.load` notices no flipped bit. The seal is the archive's comment:
+`treadle-crc32:` and eight hex digits over every byte before it. Other readers pass over it.
+"""
+
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from treadle.core.errors import CheckpointError
+from treadle.runs.files import replacing
+from treadle.runs.portable import portable
+
+FORMAT = 1
+
+_SEAL = b"treadle-crc32:"
+_SEAL_SIZE = len(_SEAL) + 8
+_ZIP_END, _ZIP_END_SIZE = b"PK\x05\x06", 22  # an archive's last record, which ends in the comment's length
+
+
+class DamagedFile(CheckpointError):
+    """A checkpoint's content is not what was written."""
+
+
+def write_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
+    """Write `state` atomically, under the format number."""
+    state = portable({"format": FORMAT, **state})
+    with replacing(path) as file:
+        torch.save(state, file)
+        file.seek(-2, os.SEEK_END)
+        file.write(struct.pack("<H", _SEAL_SIZE))
+        file.write(_seal(file, file.tell()))
+        file.flush()
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
+            raise CheckpointError(
+                f"cannot save {path}: torch.load(weights_only=True) would refuse {', '.join(unsafe)}. "
+                "Keep such objects out of state_dicts and off the attributes of tensors."
+            )
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Verify a checkpoint and load it on the CPU."""
+    try:
+        with path.open("rb") as file:
+            _verify(file)
+            file.seek(0)
+            state = torch.load(file, map_location="cpu", weights_only=True)
+    except (PermissionError, MemoryError) as error:  # the file may be sound, so it must not be passed over
+        raise CheckpointError(f"cannot read {path}: {error!r}. Fix that and run again.") from error
+    except Exception as error:  # damaged bytes can make the readers raise nearly anything
+        raise DamagedFile(f"{path} is damaged ({str(error).partition(chr(10))[0]})") from error
+    if not isinstance(state, dict) or not isinstance(state.get("format"), int):
+        raise DamagedFile(f"{path} is not a Treadle checkpoint")
+    if state["format"] > FORMAT:
+        raise CheckpointError(
+            f"{path} has format {state['format']}, and this version of Treadle reads up to format {FORMAT}. "
+            "Upgrade Treadle."
+        )
+    return state
+
+
+def is_sealed(path: Path) -> bool:
+    """Whether Treadle wrote this file."""
+    try:
+        with path.open("rb") as file:
+            file.seek(-_SEAL_SIZE, os.SEEK_END)
+            return file.read().startswith(_SEAL)
+    except OSError:
+        return False
+
+
+def _verify(file: BinaryIO) -> None:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(0, size - _SEAL_SIZE))
+    tail = file.read()
+    if tail.startswith(_SEAL):
+        if tail != _seal(file, size - _SEAL_SIZE):
+            raise ValueError("its checksum does not match")
+    elif tail[-_ZIP_END_SIZE:].startswith(_ZIP_END) and tail.endswith(b"\0\0"):
+        # The user edited it and saved it with torch.save, which leaves the archive's own checksums.
+        with zipfile.ZipFile(file) as archive:
+            if archive.testzip() is not None:
+                raise ValueError("a checksum does not match")
+    else:
+        raise ValueError("its end is missing" if size else "it is empty")
+
+
+def _seal(file: BinaryIO, size: int) -> bytes:
+    """The seal for the first `size` bytes. It leaves the file's position there."""
+    file.seek(0)
+    checksum = 0
+    while chunk := file.read(min(1 << 20, size - file.tell())):
+        checksum = zlib.crc32(chunk, checksum)
+    return _SEAL + b"%08x" % checksum

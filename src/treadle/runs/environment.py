@@ -1,0 +1,56 @@
+"""What a run ran on, for the record."""
+
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from treadle.core.version import __version__
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    """The versions, device and settings that the last bits of a result depend on."""
+    return {
+        "versions": {
+            "treadle": __version__,
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+            "python": platform.python_version(),
+        },
+        "device": str(device),
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
+        "threads": torch.get_num_threads(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
+
+
+def git_state() -> dict[str, Any] | None:
+    """The commit of the working directory's repository, or else of the script's, and whether it is edited."""
+    script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or ".").parent
+    for folder in [Path(), *([] if "site-packages" in script.parts or script.name == "bin" else [script])]:
+        try:
+            described = subprocess.run(
+                [
+                    "git",
+                    "--no-optional-locks",
+                    "status",
+                    "--porcelain=v2",
+                    "--branch",
+                    "--untracked-files=no",
+                ],
+                cwd=folder,
+                capture_output=True,
+                check=True,
+                timeout=5,
+            )
+        except (OSError, subprocess.SubprocessError):
+            continue
+        lines = described.stdout.decode(errors="replace").splitlines()
+        commit = next((line.split()[-1] for line in lines if line.startswith("# branch.oid")), "(initial)")
+        if commit != "(initial)":
+            return {"commit": commit, "dirty": any(not line.startswith("#") for line in lines)}
+    return None

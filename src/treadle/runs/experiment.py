@@ -1,0 +1,116 @@
+"""Descriptions of an experiment, as `{dotted name: plain value}`, and the differences between two."""
+
+import argparse
+import dataclasses
+import enum
+import inspect
+import math
+from collections.abc import Collection, Mapping, Set
+from datetime import date, timedelta
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from treadle.core.errors import ConfigError, ResumeError
+
+_MAY_CHANGE = ("epochs", "steps", "num_workers")
+# Under these, a name on one side only is a difference. Elsewhere it comes of another version of torch or
+# of Treadle, which describes more or less.
+_CLOSED = ("config.", "model.", "loss_fn.")
+# The saved state does not fit what these describe.
+_FIXED = ("model.", "loss_fn.", "optimizer.class", "optimizer.parameters")
+_ABSENT = "(absent)"
+_MOST_LISTED = 12
+
+
+class Change(NamedTuple):
+    name: str
+    old: Any
+    new: Any
+
+
+def plain(value: Any, name: str) -> Any:
+    """A setting as JSON values that are the same in every process."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor):
+        return plain(value.tolist(), name)
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    if value is None or type(value) in (bool, int):
+        return value
+    if isinstance(value, PurePath):
+        return value.as_posix()
+    if isinstance(value, str | range | complex | date | timedelta | torch.dtype | torch.device):
+        return "".join(str(value))  # joined, so that a subclass of str becomes a str
+    if inspect.isclass(value) or inspect.isroutine(value):
+        return value.__qualname__
+    if isinstance(value, argparse.Namespace):
+        value = vars(value)
+    elif dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): plain(item, f"{name}.{key}") for key, item in value.items()}
+    if isinstance(value, Collection) and not isinstance(value, bytes):
+        items = [plain(item, name) for item in value]
+        return sorted(items, key=repr) if isinstance(value, Set) else items
+    raise ConfigError(
+        f"{name} is a {type(value).__name__}, which cannot be recorded and compared. "
+        "Give a number, a string or a path, or lists and dicts of them."
+    )
+
+
+def flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dicts as one, with dotted names."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def changes_between(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
+    """The differences that make it another experiment."""
+    changes = []
+    for name in {**old, **new}:
+        setting = name.rpartition(".")[2]
+        if name.startswith("config.") and (setting in _MAY_CHANGE or setting.endswith("_every")):
+            continue
+        before, after = old.get(name, _ABSENT), new.get(name, _ABSENT)
+        comparable = name.startswith(_CLOSED) or (name in old and name in new)
+        lazy = name.startswith(("model.", "loss_fn.")) and None in (before, after)  # no shape yet
+        if comparable and not lazy and before != after:
+            changes.append(Change(name, before, after))
+    return changes
+
+
+def refuse_unaccepted(changes: list[Change], accepted: Collection[str], run_dir: Path) -> None:
+    """Raise a ResumeError unless each change is accepted, by its name or by any dotted part of it."""
+    refused = [
+        change
+        for change in changes
+        if change.name.startswith(_FIXED) or not any(f".{name}." in f".{change.name}." for name in accepted)
+    ]
+    if not refused:
+        return
+    lines = [f"{run_dir} holds a run of another experiment:"]
+    lines += [f"  {name}: was {old}, is now {new}" for name, old, new in refused[:_MOST_LISTED]]
+    if len(refused) > _MOST_LISTED:
+        lines.append(f"  and {len(refused) - _MOST_LISTED} more")
+    if any(change.name.endswith((".indices", ".values")) for change in refused):
+        lines.append("If the data or its split is random, call treadle.seed before making it.")
+    lines.append("To start a new run, give another run_dir (--run-dir).")
+    if any(change.name.startswith(_FIXED) for change in refused):
+        lines.append("To continue this one, undo the change: the saved state does not fit it.")
+    else:
+        names = list(dict.fromkeys([*accepted, *(_short(change.name) for change in refused)]))
+        lines.append(
+            f"To continue this one with the change, pass accept_changes={names} (--accept-changes {' '.join(names)})."
+        )
+    raise ResumeError("\n".join(lines))
+
+
+def _short(name: str) -> str:
+    parts = name.split(".")
+    return parts[-1] if parts[0] in ("config", "optimizer") or name == "train.batch_size" else parts[0]

@@ -1,0 +1,59 @@
+"""Writing files so that a crash leaves the old one or the new one, never a part."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from treadle.core.errors import CheckpointError
+
+_UNFINISHED = ".treadle-tmp"
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A temporary file that becomes `path`, durably, if the block ends well."""
+    temporary = path.with_name(f".{path.name}{_UNFINISHED}")
+    try:
+        with writing(path):
+            with temporary.open("w+b") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+            _sync_folder(path.parent)
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write into an error with the path and the cause."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, OSError):  # torch.save hides it behind its own
+            cause = cause.__context__
+        raise CheckpointError(
+            f"cannot write {path}: {cause.strerror or cause if cause else error}. Earlier checkpoints are "
+            "untouched. Make room or fix the folder's permissions, then run again to continue."
+        ) from error
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Delete the temporary files that a killed process left."""
+    for path in folder.glob(f".*{_UNFINISHED}"):
+        path.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a rename survive a power cut. Windows, and some network file systems, cannot be asked to."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,74 @@
+"""The table of a run's results, and its learning curves."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class History(dict[str, list[Any]]):
+    """Columns of equal length, with a row for each validation. A missing value is None."""
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw the learning curves, a panel for each quantity, and return the figure.
+
+        With `path` it writes that file and needs no display. Without, the figure is pyplot's: a notebook
+        shows it, and in a script `matplotlib.pyplot.show()` does.
+        """
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+
+        panels = self._panels()
+        columns = min(len(panels), 3)
+        rows = math.ceil(len(panels) / columns)
+        layout: dict[str, Any] = {"figsize": (4.2 * columns, 3.2 * rows), "layout": "constrained"}
+        if path is None:
+            from matplotlib import pyplot
+
+            figure = pyplot.figure(**layout)
+        else:
+            figure = Figure(**layout)
+        epochs = self.get("epoch", [])
+        across = "epoch" if epochs == list(range(1, len(epochs) + 1)) else "step"
+        colours: dict[str, str] = {"train": "C0"}
+        for number, (quantity, curves) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(rows, columns, number)
+            for label, values in curves.items():
+                points = [(x, y) for x, y in zip(self[across], values, strict=True) if y is not None]
+                colour = colours.setdefault(label, f"C{len(colours)}")
+                axes.plot(*zip(*points, strict=True), color=colour, marker=".", label=_literal(label))
+            axes.set(xlabel=across, title=_literal(quantity))
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            axes.grid(alpha=0.3)
+            if axes.lines and quantity != "learning rate":
+                axes.legend()
+        if path is not None:
+            figure.savefig(path, dpi=120)
+        return figure
+
+    def _panels(self) -> dict[str, dict[str, list[Any]]]:
+        """The columns by quantity, so that `train_loss` and each validation set's loss share a panel."""
+        named = [name[6:-5] for name in self if name.startswith("valid_") and name.endswith("_loss")]
+        sets = [] if "valid_loss" in self else [name for name in named if f"train_{name}_loss" not in self]
+        prefixes = [*(f"valid_{name}_" for name in sorted(sets, key=len, reverse=True)), "valid_", "train_"]
+        panels: dict[str, dict[str, list[Any]]] = {"loss": {}}
+        for name, values in self.items():
+            if prefix := next((prefix for prefix in prefixes if name.startswith(prefix)), None):
+                panels.setdefault(name.removeprefix(prefix), {})[prefix[:-1]] = values
+        if len(set(self.get("lr", ()))) > 1:
+            panels["learning rate"] = {"train": self["lr"]}
+        return panels
+
+
+def add_row(history: History, row: Mapping[str, Any]) -> None:
+    """Append a row, filling with None whatever it or the earlier rows lack."""
+    length = len(history.get("step", ()))
+    for name in {**history, **row}:
+        history.setdefault(name, [None] * length).append(row.get(name))
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", r"\$")  # or matplotlib reads a user's name as a formula

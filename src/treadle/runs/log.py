@@ -1,0 +1,62 @@
+"""`metrics.jsonl`: one line a step, in order."""
+
+import json
+import math
+import mmap
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from treadle.runs.files import writing
+
+
+class MetricsLog:
+    """The log of a run that continues from `step`. Later lines, from work that was lost, are dropped."""
+
+    def __init__(self, path: Path, step: int) -> None:
+        self.path = path
+        with writing(path):
+            path.touch()
+            self._file = path.open("r+b", buffering=0)
+            self._last, self._last_start, end = self._find_last(step)
+            self._file.truncate(end)
+            self._file.seek(end)
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        """Add a line, or add to the last one if it is for the same step."""
+        # JSON has no NaN, and most readers refuse Python's spelling of it.
+        line = {k: v if v is None or math.isfinite(v) else None for k, v in record.items()}
+        with writing(self.path):
+            if line["step"] == self._last.get("step"):
+                line = line | self._last | {k: v for k, v in line.items() if v is not None}
+                self._file.seek(self._last_start)
+                self._file.truncate()
+            self._last, self._last_start = line, self._file.tell()
+            data = json.dumps(line).encode() + b"\n"
+            while data:  # a disk that is filling takes a part before it refuses
+                data = data[self._file.write(data) :]
+
+    def sync(self) -> None:
+        """Make the lines durable, so that a checkpoint is never ahead of them."""
+        with writing(self.path):
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _find_last(self, step: int) -> tuple[dict[str, Any], int, int]:
+        """The last whole line at or before `step`, and its start and end. It reads from the end."""
+        if self.path.stat().st_size == 0:
+            return {}, 0, 0
+        with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            end = text.rfind(b"\n", 0) + 1
+            while end:
+                start = text.rfind(b"\n", 0, end - 1) + 1
+                try:
+                    if (record := json.loads(text[start:end]))["step"] <= step:
+                        return record, start, end
+                except (ValueError, KeyError, TypeError):
+                    pass  # torn by a crash
+                end = start
+        return {}, 0, 0

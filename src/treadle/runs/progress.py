@@ -1,0 +1,153 @@
+"""What a run shows: a live bar on a terminal, plain lines anywhere else."""
+
+import math
+import os
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+Record = Mapping[str, Any]
+
+
+class Progress:
+    """Shows nothing but messages. The loop calls `show` when the clock has passed `due`."""
+
+    due = math.inf
+
+    def start(self, step: int, steps: int | None, epochs: int | None) -> None:
+        """Training begins at `step`, and will end at `steps` if that is known."""
+
+    def show(self, record: Record, activity: str = "") -> None:
+        """Display where the run is."""
+
+    def row(self, row: Record, *, best: bool) -> None:
+        """Display a row of the history."""
+
+    def summary(self, line: str) -> None:
+        """Display how the run ended."""
+
+    def say(self, line: str) -> None:
+        """Print a line that the user must see, whatever they chose."""
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        try:
+            print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        except OSError:  # Ctrl-C also ends the `tee` that reads this, and the run must still save
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stdout.fileno())
+
+    def close(self) -> None:
+        """Give the terminal back."""
+
+
+class Lines(Progress):
+    """A line for each row of the history, and one now and then between them."""
+
+    interval = 15.0
+
+    def start(self, step: int, steps: int | None, epochs: int | None) -> None:
+        self._first, self._steps, self._epochs = step, steps, epochs
+        self._began = time.perf_counter()
+        self._postpone()
+
+    def show(self, record: Record, activity: str = "") -> None:
+        self.say(self._line(record, activity))
+        self._postpone()
+
+    def row(self, row: Record, *, best: bool) -> None:
+        self.say(self._line(row, "best" if best else ""))
+        self._postpone()
+
+    def summary(self, line: str) -> None:
+        self.say(line)
+
+    def _postpone(self) -> None:
+        self.due = time.perf_counter() + self.interval
+
+    def _line(self, record: Record, note: str) -> str:
+        parts = [*self._place(record), *_results(record), *self._pace(record), note]
+        return "  ".join(filter(None, parts))
+
+    def _place(self, record: Record) -> list[str]:
+        return [_out_of("epoch", record["epoch"], self._epochs), _out_of("step", record["step"], self._steps)]
+
+    def _pace(self, record: Record) -> list[str]:
+        parts = [] if record.get("lr") is None else [f"lr {record['lr']:.3g}"]
+        if record.get("examples_per_s") is not None:
+            parts += [
+                f"{_rounded(record['examples_per_s'])} examples/s",
+                f"data wait {record['data_wait']:.0%}",
+            ]
+        done = record["step"] - self._first
+        if self._steps is not None and done > 0 and record["step"] < self._steps:
+            left = (time.perf_counter() - self._began) / done * (self._steps - record["step"])
+            parts.append(f"{duration(left)} left")
+        return parts
+
+
+class Bar(Lines):
+    """A live bar, with the rows above it. It is drawn from the loop: a thread would not be safe to fork."""
+
+    interval = 0.2
+
+    def start(self, step: int, steps: int | None, epochs: int | None) -> None:
+        from rich.console import Console
+        from rich.live import Live
+
+        super().start(step, steps, epochs)
+        console = Console(highlight=False, markup=False, emoji=False)
+        self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stderr=_shows(sys.stderr))
+        self._live.start()
+        self.show({"epoch": 0, "step": step})
+
+    def show(self, record: Record, activity: str = "") -> None:
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        top = Table.grid(padding=(0, 2))
+        bar = ProgressBar(total=self._steps, completed=record["step"], width=30)
+        top.add_row(bar, Text(self._place(record)[1]), Text(activity, style="dim"))
+        losses = _results({"loss": record.get("train_loss")}, ("loss",))
+        figures = Text("  ".join([*losses, *self._pace(record)]), style="cyan")
+        self._live.update(Group(top, figures), refresh=True)
+        self._postpone()
+
+    def row(self, row: Record, *, best: bool) -> None:
+        line = "  ".join([self._place(row)[0], f"step {row['step']}", *_results(row)])
+        self._live.console.print(line + " *" * best, style="bold" if best else None, soft_wrap=True)
+
+    def close(self) -> None:
+        if hasattr(self, "_live"):
+            self._live.stop()
+
+
+def progress_for(wanted: bool) -> Progress:
+    """The display that suits standard output."""
+    if not wanted:
+        return Progress()
+    return Bar() if _shows(sys.stdout) and os.environ.get("TERM") != "dumb" else Lines()
+
+
+def duration(seconds: float) -> str:
+    """As in `45s`, `3m05s` and `2h10m`."""
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{seconds:02d}s" if minutes else f"{seconds}s"
+
+
+def _shows(stream: Any) -> bool:
+    return hasattr(stream, "isatty") and bool(stream.isatty())
+
+
+def _results(record: Record, prefixes: tuple[str, ...] = ("train_", "valid_")) -> list[str]:
+    return [f"{k} {v:#.4g}" for k, v in record.items() if k.startswith(prefixes) and v is not None]
+
+
+def _out_of(unit: str, done: int, total: int | None) -> str:
+    return f"{unit} {done}" if total is None else f"{unit} {done:>{len(str(total))}}/{total}"
+
+
+def _rounded(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"

@@ -1,0 +1,105 @@
+"""The best model so far, and early stopping."""
+
+import copy
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from treadle.core.errors import ConfigError, one_of, real_number, whole_number
+
+
+@dataclass(frozen=True)
+class Best:
+    """Which validation counts as the best, and what follows from it.
+
+    Attributes:
+        monitor: A column of the history. By default it is the loss on the first validation set.
+        mode: "min" or "max". It is required unless the monitor ends in "loss".
+        patience: Stop after this many validations in a row that are not the best.
+        min_delta: How much better than the best a score must be to replace it.
+        restore: Whether `fit` leaves the model with the best weights, in place of the last.
+    """
+
+    monitor: str | None = None
+    mode: Literal["min", "max"] | None = None
+    patience: int | None = None
+    min_delta: float = 0.0
+    restore: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.monitor, str | None):
+            raise ConfigError(f'monitor must name a column, as "valid_accuracy" does, but is {self.monitor!r}.')
+        one_of("mode", self.mode, ("min", "max", None))
+        if self.mode is None and self.monitor is not None and not self.monitor.endswith("loss"):
+            raise ConfigError(
+                f'Best("{self.monitor}") needs a mode: mode="max" if higher is better, mode="min" if lower is.'
+            )
+        if self.patience is not None:
+            whole_number("patience", self.patience, least=0)
+        real_number("min_delta", self.min_delta, "a number, 0 or more")
+
+
+class BestTracker:
+    """Follows a column of the history, and keeps the weights that scored best on it."""
+
+    def __init__(self, rule: Best, monitor: str) -> None:
+        self.rule = rule
+        self.monitor = monitor
+        self.mode = rule.mode or "min"
+        self.best: dict[str, Any] | None = None  # what best.pt holds
+        self.stale = 0  # validations since then
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self.rule.patience is not None and self.stale >= max(self.rule.patience, 1)
+
+    def observe(self, row: Mapping[str, Any], weights: Callable[[], Any], *, counts: bool = True) -> bool:
+        """Judge a row, and return whether it is the best. Unless it `counts`, a worse one costs no patience."""
+        score = score_in(row, self.monitor)
+        sign = 1 if self.mode == "max" else -1
+        if math.isfinite(score) and (self.best is None or sign * (score - self.best["score"]) > self.rule.min_delta):
+            self.best = None  # frees the old weights first
+            place = {"epoch": row["epoch"], "step": row["step"], "monitor": self.monitor, "score": score}
+            self.best, self.stale = {**weights(), **place}, 0
+            return True
+        self.stale += counts
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "stale": self.stale}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.best, self.stale = state["best"], state["stale"]
+
+
+def score_in(row: Mapping[str, Any], monitor: str) -> float:
+    """The monitored value of a row."""
+    if monitor not in row:
+        raise unknown_monitor(monitor, row)
+    return math.nan if row[monitor] is None else float(row[monitor])
+
+
+def unknown_monitor(monitor: str, columns: Collection[str]) -> ConfigError:
+    names = ", ".join(name for name in columns if name.startswith(("train_", "valid_")))
+    return ConfigError(
+        f'the monitor "{monitor}" is not a column of the history. There are: {names}. '
+        "Give one as best=Best(monitor=...), or pass best=None."
+    )
+
+
+def snapshot(state: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a module's state on the CPU, with tied weights still tied."""
+    copied = copy.copy(state)
+    seen: dict[object, torch.Tensor] = {}
+    for name, value in state.items():
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            identity = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+            if identity not in seen:
+                seen[identity] = value.detach().to("cpu", copy=True)
+            copied[name] = seen[identity]
+        else:
+            copied[name] = copy.deepcopy(value)
+    return copied

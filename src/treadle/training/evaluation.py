@@ -1,0 +1,147 @@
+"""Passes over data that change nothing: losses and metrics, and predictions."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from treadle.core.batch import join, map_tensors
+from treadle.core.errors import ConfigError
+from treadle.core.modules import eval_mode
+from treadle.core.seeds import Stream, reseed
+from treadle.data.fetch import Counted
+from treadle.training.means import Means, Reading, read_off_device, reading_of
+from treadle.training.objective import Objective, Output
+
+_MOST_UNREAD = 1000  # batches whose losses may wait on the device
+
+
+class Evaluator:
+    """Runs an objective in eval mode and without gradients. `modules` are the model, then any loss module."""
+
+    def __init__(
+        self, modules: Sequence[nn.Module], objective: Objective, metrics: Mapping[str, Any] | None = None
+    ) -> None:
+        self.modules = modules
+        self.objective = objective
+        self.metrics = _checked(metrics)
+        self._fed = [metric for metric in self.metrics.values() if not hasattr(metric, "from_loss")]
+        for metric in self._fed:
+            if callable(getattr(metric, "to", None)):
+                metric.to(objective.device)
+
+    def evaluate(
+        self, batches: Iterable[Counted], seed: int | None = None, tick: Callable[[], None] = lambda: None
+    ) -> dict[str, float]:
+        """The weighted means of the loss and the logs, and the metrics. `tick` runs after each batch."""
+        means, readings = Means(), list[Reading]()
+
+        def settle() -> None:
+            read_off_device(readings)
+            means.add(readings)
+            readings.clear()
+
+        with self._evaluating():
+            for metric in self._fed:
+                metric.reset()
+            for batch, examples in _seeded(batches, seed):
+                output, count = self.objective(self.modules[0], batch, examples)
+                readings.append(reading_of(output, count, self.objective.summed))
+                self._feed_metrics(output, count)
+                if len(readings) == _MOST_UNREAD:
+                    settle()
+                tick()
+            settle()
+            return self._with_metrics(means.values())
+
+    def predict(self, batches: Iterable[Counted], seed: int, order: Sequence[int] | None) -> Any:
+        """The predictions for all batches, joined on the CPU and rearranged by `order`."""
+        outputs, counts = [], []
+        with self._evaluating():
+            for batch, examples in _seeded(batches, seed):
+                preds = self.objective.predict(self.modules[0], batch, examples)
+                # Copied, since a view would keep its batch alive, and a model may reuse its output.
+                outputs.append(map_tensors(lambda tensor: _widened(tensor).to("cpu", copy=True), preds))
+                counts.append(examples)
+        return join(outputs, counts, order if order is not None and len(order) == sum(counts) else None)
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        # Not inference_mode: a tensor that a model caches under it would break later training.
+        with eval_mode(*self.modules), torch.no_grad():
+            yield
+
+    def _feed_metrics(self, output: Output, count: float) -> None:
+        if not self._fed or (output.preds is None and count == 0):
+            return
+        if output.preds is None:
+            raise ConfigError(
+                "metrics need predictions, and the step function gave none. "
+                "Return treadle.Output(loss, preds=..., targets=...) from it, or from an eval_step."
+            )
+        preds = map_tensors(_widened, output.preds)
+        for metric in self._fed:
+            metric.update(preds, output.targets)
+
+    def _with_metrics(self, results: dict[str, float]) -> dict[str, float]:
+        for name, metric in self.metrics.items():
+            if not hasattr(metric, "from_loss"):
+                value = metric.compute()
+            elif "loss" in results:
+                value = metric.from_loss(results["loss"])
+            else:
+                raise ConfigError(f'the metric "{name}" is computed from the loss, and eval_step gave none.')
+            for column, number in _numbers(name, value):
+                if column in results:
+                    raise ConfigError(f'"{column}" names a metric and also a log or a metric. Rename one.')
+                results[column] = number
+        return results
+
+
+def _seeded(batches: Iterable[Counted], seed: int | None) -> Iterator[Counted]:
+    for number, item in enumerate(batches):
+        if seed is not None:
+            reseed(seed, Stream.EVALUATE, 0, number)
+        yield item
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """Out of 16 bits, in which sums stall and which NumPy may not read."""
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+
+
+def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
+    """A metric's result as named numbers: a dict by its keys, a vector by its positions."""
+    if isinstance(value, Tensor | np.ndarray):
+        value = value.item() if all(size == 1 for size in value.shape) else value.tolist()
+    if isinstance(value, Mapping | list | tuple):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _numbers(f"{name}_{key}", part)
+    elif hasattr(value, "__float__"):
+        yield name, float(value)
+    else:
+        raise ConfigError(f'the metric "{name}" gave {value!r}. Make compute() return a number or a dict of them.')
+
+
+def _checked(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
+    if metrics is None:
+        return {}
+    if not hasattr(metrics, "items"):
+        raise ConfigError('metrics must be a dict of names and metrics, as in {"accuracy": Accuracy()}.')
+    named = dict(metrics.items())
+    for name, metric in named.items():
+        if not isinstance(name, str) or name == "loss":
+            raise ConfigError(f'metrics has the name {name!r}. Use any string but "loss".')
+        if inspect.isclass(metric):
+            raise ConfigError(f'metrics["{name}"] is a class. Pass an instance: {metric.__name__}().')
+        methods = ["from_loss"] if hasattr(metric, "from_loss") else ["update", "compute", "reset"]
+        if not all(callable(getattr(metric, method, None)) for method in methods):
+            raise ConfigError(
+                f'metrics["{name}"] must have update(preds, targets), compute() and reset(). For a plain mean, '
+                "return it from a step function, in treadle.Output(loss, logs={...})."
+            )
+    return named

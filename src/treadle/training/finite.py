@@ -1,0 +1,85 @@
+"""Finding NaNs and infinities, and undoing what they did."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from treadle.core.errors import NonFiniteError
+
+_REMEDY = (
+    "Look for NaNs in the data and for a log, root or division at zero; lower the learning rate, or set "
+    'clip_norm. If a few batches are bound to be bad, use on_nonfinite="skip".'
+)
+
+
+def non_finite(what: str) -> NonFiniteError:
+    """The error for `what` having happened."""
+    return NonFiniteError(f"{what}. No checkpoint holds this.\n{_REMEDY}")
+
+
+def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
+    """The norm of all gradients together, as `clip_grad_norm_` computes it, with sparse ones too."""
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    return nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+
+
+class Watch:
+    """Watches the tensors of modules that are finite now. Others, such as masks, are so by design."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._modules = modules
+        self._exempt = set(_non_finite(self._tensors(parameters=True)))
+        self._kept: list[tuple[nn.Module, str, Tensor]] = []
+
+    def first_spoilt(self, *, parameters: bool = True) -> str | None:
+        """The name of a tensor that is no longer finite."""
+        spoilt = _non_finite(self._tensors(parameters))
+        return next((name for name in spoilt if name not in self._exempt), None)
+
+    def keep_buffers(self) -> None:
+        """Remember the buffers: a forward pass updates BatchNorm's before anyone sees the loss."""
+        self._kept = [
+            (part, name, buffer.clone())
+            for module in self._modules
+            for part in module.modules()
+            for name, buffer in part.named_buffers(recurse=False)
+            if not nn.parameter.is_lazy(buffer)
+        ]
+
+    def restore_buffers(self) -> None:
+        """Put back what `keep_buffers` remembered."""
+        with torch.no_grad():
+            for part, name, kept in self._kept:
+                if (live := getattr(part, name)) is not None and live.shape == kept.shape:
+                    live.copy_(kept)
+                else:
+                    setattr(part, name, kept)
+
+    def _tensors(self, parameters: bool) -> Iterator[tuple[str, Tensor]]:
+        for module in self._modules:
+            yield from itertools.chain(module.named_parameters() if parameters else (), module.named_buffers())
+
+
+def _non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
+    tensors = [
+        (name, tensor.detach())
+        for name, tensor in named
+        if not nn.parameter.is_lazy(tensor)
+        and tensor.dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+        and tensor.layout == torch.strided
+        and tensor.numel()
+    ]
+    if not tensors:
+        return []
+    device = tensors[0][1].device
+    # The extremes show a NaN or an infinity, without a temporary as large as the tensor.
+    finite = torch.stack([torch.stack(t.aminmax()).isfinite().all().to(device) for _, t in tensors]).tolist()
+    return [name for (name, _), sound in zip(tensors, finite, strict=True) if not sound]
+
+
+def is_finite(loss: float | Tensor) -> bool:
+    """Whether a loss is finite. For one on an accelerator, this waits."""
+    return math.isfinite(loss if isinstance(loss, float) else loss.item())

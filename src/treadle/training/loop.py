@@ -1,0 +1,252 @@
+"""The training loop: take batches, update, and between steps do whatever has come due."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from treadle.core.errors import DataError, NonFiniteError, warn
+from treadle.data.fetch import Counted
+from treadle.runs.history import add_row
+from treadle.runs.progress import Progress, duration
+from treadle.runs.signals import Interrupted, Signals
+from treadle.training.best import score_in
+from treadle.training.keeper import Keeper
+from treadle.training.meter import Stretch
+from treadle.training.run import Run
+from treadle.training.update import Key, Outcome
+
+_MOST_IDLE = 100  # windows in a row without an update
+_MOST_UNREAD = 1000  # steps whose losses may wait on the device
+
+
+class Loop:
+    """Drives a run from its position to its end.
+
+    What is due follows from the position and the history alone. So a run that resumes picks up any
+    validation that was cut short, and repeats none that was done.
+    """
+
+    def __init__(self, run: Run, keeper: Keeper, progress: Progress, signals: Signals) -> None:
+        self.run, self.keeper, self.progress, self.signals = run, keeper, progress, signals
+        self.plan, self.at, self.update, self.meter = run.plan, run.position, run.learner.update, run.meter
+        self.stop_requested = False
+        self._seed = run.seeds.staged(run.seeds.run)
+        self._pin = run.learner.device.type == "cuda"
+        self._shown: dict[str, Any] = {}
+
+    def train(self) -> None:
+        """Train until the run is over, or is told to stop."""
+        first, began = self.at.step, time.perf_counter()
+        with self._displaying(), contextlib.closing(self.plan.train), contextlib.suppress(Interrupted):
+            self._call("on_start", self._place())
+            self.meter.start_clock()
+            self._report()
+            while not (self.run.is_over or self.stop_requested):
+                self.signals.check()
+                self._advance()
+                self._report()
+        self._finish(self.at.step - first, time.perf_counter() - began)
+
+    def _advance(self) -> None:
+        """Take the next window of batches, and make a step with it."""
+        at = self.at
+        window, epoch_ended = self._take()
+        outcome = None
+        if window:
+            key = Key(self._seed, at.epoch, range(at.batch, at.batch + len(window)))
+            outcome = self.update(window, at.step + 1, key)
+            at.batch += len(window)
+            if outcome is Outcome.UPDATED:
+                at.step, at.idle = at.step + 1, 0
+            else:
+                self._note_no_update(outcome, epoch_ended)
+        if epoch_ended:
+            self._end_epoch(row_is_current=not window or self.plan.validate_every is not None)
+        if outcome is Outcome.UPDATED and self.run.callbacks.hooks["on_step"]:
+            self._call("on_step", self._place() | {"lr": self.update.lr})
+
+    def _report(self) -> None:
+        """Log, validate, save and display, as far as each is due."""
+        at, plan = self.at, self.plan
+        is_new = at.step > at.logged
+        log_due = is_new and at.step % plan.log_every == 0
+        row_due = self._row_is_scheduled()
+        # With a directory, `stop` is a pause, and must leave no row that an unbroken run would lack.
+        ending = self.run.is_over or (self.stop_requested and not self.keeper.can_resume)
+        has_row = row_due or (ending and at.step > self.run.last_row("step"))
+        if log_due or has_row:
+            self._record(log_due, has_row, row_due)
+        elif is_new and at.step % _MOST_UNREAD == 0:
+            self.meter.settle()
+        at.logged = at.step
+
+        now = time.perf_counter()
+        if has_row or now >= self.keeper.due or (is_new and plan.save_steps and at.step % plan.save_steps == 0):
+            self.keeper.save()
+        if now >= self.progress.due:
+            self._show()
+        if self.stop_requested and not ending and not self.keeper.can_resume:  # asked for just now
+            self._report()
+
+    def _take(self) -> tuple[list[Counted], bool]:
+        feed, size, began = self.plan.train, self.run.learner.accumulate, time.perf_counter()
+        try:
+            if not feed.is_open:
+                seed = self.run.seeds.staged(self.run.seeds.train)
+                feed.open(seed, self.at.epoch, self.at.batch, ahead=size, pin=self._pin)
+            window, ended = feed.take(size)
+        except Exception:
+            if feed.survives_failure:
+                self._save_before_failing()
+            raise
+        self.meter.waited += time.perf_counter() - began
+        for _, examples in window:
+            self.meter.examples += examples
+        return window, ended
+
+    def _end_epoch(self, row_is_current: bool) -> None:
+        at = self.at
+        at.epoch, at.batch = at.epoch + 1, 0
+        if self.update.schedule is not None:
+            self.update.schedule.tick("epoch")
+        if row_is_current and self.run.history and self.run.last_row("step") == at.step:
+            self.run.history["epoch"][-1] = at.epoch  # that step turns out to have been the epoch's last
+
+    def _row_is_scheduled(self) -> bool:
+        at, every = self.at, self.plan.validate_every
+        if every is None:
+            return at.batch == 0 and at.epoch > self.run.last_row("epoch")
+        return at.step % every == 0 and at.step > self.run.last_row("step")
+
+    def _record(self, is_log_point: bool, has_row: bool, is_scheduled: bool) -> None:
+        """Write a line of the log and, if there is one, a row of the history."""
+        self.meter.settle()
+        scores = self._validate() if has_row else {}
+        line = self._measured(self.meter.line, scores)
+        row = self._add_row(scores, is_scheduled) if has_row else None
+        self.keeper.log(line)
+        self._shown, self.meter.line = line, Stretch()
+        if is_log_point:
+            self._call("on_log", line)
+        if row is not None:
+            with self.meter.paused():
+                self._call("on_validation", row)
+
+    def _validate(self) -> dict[str, float]:
+        """The scores on every validation set. Until it returns, the run's state is untouched."""
+        run, scores = self.run, dict[str, float]()
+
+        def tick() -> None:
+            self.signals.check()
+            if time.perf_counter() >= self.progress.due:
+                self.progress.show(self._shown | self._place(), "validating")
+
+        run.check_weights()
+        try:
+            with self.meter.paused(), run.learner.averaged():
+                for prefix, feed in self.plan.valid.items():
+                    self.signals.check()
+                    with contextlib.closing(feed.epoch(run.seeds.valid[prefix], pin=self._pin)) as batches:
+                        results = run.learner.evaluator.evaluate(batches, run.seeds.run, tick)
+                    scores |= {prefix + name: value for name, value in results.items()}
+            if run.tracker is not None or (self.update.schedule and self.update.schedule.unit == "validation"):
+                score_in(self._measured(self.meter.row, scores), self.plan.monitor)
+        except Exception:
+            self._save_before_failing()
+            raise
+        return scores
+
+    def _add_row(self, scores: dict[str, float], is_scheduled: bool) -> dict[str, Any]:
+        """A row that only closes the run moves neither patience nor the rate, in case the run is extended."""
+        run, schedule = self.run, self.update.schedule
+        row, self.meter.row = self._measured(self.meter.row, scores), Stretch()
+        add_row(run.history, row)
+        with self.meter.paused():
+            is_best = run.tracker is not None and run.tracker.observe(row, run.learner.weights, counts=is_scheduled)
+            if is_scheduled and schedule is not None and schedule.unit == "validation":
+                schedule.tick("validation", score_in(row, self.plan.monitor))
+            self.progress.row(row, best=is_best)
+        return row
+
+    def _note_no_update(self, outcome: Outcome, epoch_ended: bool) -> None:
+        at = self.at
+        at.idle += 1
+        at.skipped += outcome is not Outcome.EMPTY
+        all_epoch = epoch_ended and at.idle >= math.ceil(at.batch / self.run.learner.accumulate)
+        # The fp16 scale needs some tries to settle, and an epoch may be a single window.
+        hopeless = all_epoch and outcome is not Outcome.OVERFLOW and (at.idle > 1 or at.step == 0)
+        if hopeless or at.idle >= _MOST_IDLE:
+            tries = f"{at.idle} tries in a row at step {at.step + 1}"
+            if outcome is Outcome.EMPTY:
+                raise DataError(f"{tries} had a count of 0, so nothing is learnt. Check the mask or ignore_index.")
+            raise NonFiniteError(
+                f"{tries} met a NaN or an infinity, so skipping cannot help. Look for NaNs in the data, or lower "
+                "the learning rate."
+            )
+        if outcome is Outcome.NON_FINITE and at.skipped == 1:
+            warn(
+                "nonfinite-skipped",
+                f"skipped the batches for step {at.step + 1}, which gave a NaN or an infinity. The history's "
+                '"skipped" column counts this and any later skips. If they are many, look at the data.',
+            )
+
+    def _save_before_failing(self) -> None:
+        """Loading or validating failed, which leaves training's state whole: keep the work done so far."""
+        self.signals.check()  # the signal also reached workers, and is the real cause
+        with contextlib.suppress(Exception):  # the first failure is the one to report
+            self.keeper.save()
+
+    def _finish(self, steps: int, seconds: float) -> None:
+        run, at = self.run, self.at
+        self.meter.settle()
+        self.keeper.save()
+        status = "stopped early" if run.stopped_early else "finished" if run.is_over else "stopped"
+        if self.signals.received is not None:
+            status = "interrupted"
+            saved = f" Saved in {self.plan.run_dir}; run it again to continue." * self.keeper.can_resume
+            self.progress.say(f"Interrupted at step {at.step}.{saved}")
+        else:
+            if run.best is not None and run.tracker is not None and run.tracker.rule.restore:
+                run.learner.load_weights(run.best)
+            if steps:
+                self.progress.summary(self._summary(status, seconds))
+        self.keeper.finish(status)
+        self._call("on_end", self._place() | {"status": status})
+
+    def _summary(self, status: str, seconds: float) -> str:
+        line = f"{status.capitalize()} at step {self.at.step}, in {duration(seconds)}."
+        if (best := self.run.best) is not None:
+            line += f" Best {best['monitor']}: {best['score']:#.4g}, at step {best['step']}."
+        if self.at.skipped:
+            line += f" Updates skipped: {self.at.skipped}."
+        return line + f" Saved in {self.plan.run_dir}." * self.keeper.can_resume
+
+    @contextlib.contextmanager
+    def _displaying(self) -> Iterator[None]:
+        left = self.run.left()["step"]
+        try:
+            self.progress.start(self.at.step, None if left is None else self.at.step + left, self.plan.budget.epochs)
+            yield
+        finally:
+            self.progress.close()
+
+    def _show(self) -> None:
+        if self.run.learner.device.type == "cpu":  # elsewhere, losses are read at log points only
+            self.meter.settle()
+            if self.meter.line.examples:
+                self._shown = self._measured(self.meter.line, {})
+        trained = {name: value for name, value in self._shown.items() if not name.startswith("valid_")}
+        self.progress.show(trained | self._place())
+
+    def _measured(self, stretch: Stretch, scores: dict[str, float]) -> dict[str, Any]:
+        record = self._place() | stretch.losses() | scores | {"lr": self.update.lr} | stretch.pace()
+        may_skip = self.update.skip_nonfinite or self.update.scaler is not None
+        return record | {"skipped": self.at.skipped} if may_skip else record
+
+    def _place(self) -> dict[str, Any]:
+        return {"epoch": self.at.epoch, "step": self.at.step}
+
+    def _call(self, hook: str, record: dict[str, Any]) -> None:
+        self.run.callbacks.call(hook, record, self._seed)

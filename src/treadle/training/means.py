@@ -1,0 +1,74 @@
+"""Count-weighted means of losses and logged terms, read off the device only when they are needed."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.core.errors import ConfigError
+from treadle.training.objective import Output
+
+
+@dataclass(slots=True)
+class Reading:
+    """What one batch reported."""
+
+    step: int
+    terms: dict[str, Any]  # numbers, or scalar tensors that are still on the device
+    count: float
+    summed: bool
+
+
+def free_to_read(tensor: Tensor) -> bool:
+    """Whether reading a value costs nothing. On an accelerator it waits for all the work before it."""
+    return tensor.is_cpu
+
+
+def reading_of(output: Output, count: float, summed: bool, step: int = 0) -> Reading:
+    """The loss and logs of an output, detached, and as numbers wherever that is free."""
+    terms = {} if output.loss is None else {"loss": _kept(output.loss)}
+    if output.logs is not None:
+        if not isinstance(output.logs, Mapping) or "loss" in output.logs:
+            raise ConfigError('Output\'s logs must be a dict of means, with no entry named "loss".')
+        for name, value in output.logs.items():
+            try:
+                terms[name] = _kept(value) if isinstance(value, Tensor) else float(value)
+            except (TypeError, ValueError, RuntimeError):
+                raise ConfigError(f'logs["{name}"] must be one number. Log its mean.') from None
+    return Reading(step, terms, count, summed)
+
+
+def read_off_device(readings: list[Reading]) -> None:
+    """Replace the tensors in `readings` by numbers, in one transfer."""
+    places = [(r.terms, name) for r in readings for name, value in r.terms.items() if type(value) is not float]
+    if places:
+        first = places[0][0][places[0][1]]
+        wide = torch.float32 if first.is_mps else torch.float64
+        values = torch.stack([terms[name].to(first.device, wide) for terms, name in places]).tolist()
+        for (terms, name), value in zip(places, values, strict=True):
+            terms[name] = value
+
+
+class Means:
+    """Running means by name. They are summed as Python floats, whatever the model's precision."""
+
+    def __init__(self, sums: Mapping[str, Iterable[float]] | None = None) -> None:
+        self.sums = {name: list(pair) for name, pair in (sums or {}).items()}  # name: [total, count]
+
+    def add(self, readings: Iterable[Reading]) -> None:
+        for reading in readings:
+            for name, value in reading.terms.items():
+                pair = self.sums.setdefault(name, [0.0, 0.0])
+                if reading.count:  # the mean of nothing is NaN, and must not spoil the rest
+                    pair[0] += value if reading.summed else value * reading.count
+                    pair[1] += reading.count
+
+    def values(self) -> dict[str, float]:
+        return {name: total / count if count else math.nan for name, (total, count) in self.sums.items()}
+
+
+def _kept(value: Tensor) -> float | Tensor:
+    return float(value.item()) if free_to_read(value) else value.detach().reshape(()).clone()

@@ -1,0 +1,72 @@
+"""What training has measured since the last log line, and since the last row of the history."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle.training.means import Means
+from treadle.training.update import Update
+
+
+@dataclass
+class Stretch:
+    """The measurements of some steps in a row."""
+
+    means: Means = field(default_factory=Means)
+    examples: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0
+
+    def losses(self) -> dict[str, float | None]:
+        return {"train_loss": None} | {f"train_{name}": mean for name, mean in self.means.values().items()}
+
+    def pace(self) -> dict[str, float | None]:
+        if not (self.examples and self.seconds):
+            return {"examples_per_s": None, "data_wait": None}
+        return {
+            "examples_per_s": self.examples / self.seconds,
+            "data_wait": min(self.waited / self.seconds, 1.0),
+        }
+
+
+class Meter:
+    """Two stretches, fed alike. The loop adds to `examples` and `waited`; the clock runs unless paused."""
+
+    def __init__(self, update: Update) -> None:
+        self.line, self.row = Stretch(), Stretch()
+        self.examples, self.waited = 0, 0.0
+        self._update = update
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self._since = time.perf_counter()
+
+    def settle(self) -> None:
+        """Bring both stretches up to date. This waits for the device, whose time therefore counts."""
+        readings = self._update.take_readings()
+        seconds = time.perf_counter() - self._since
+        self._since += seconds
+        for stretch in (self.line, self.row):
+            stretch.means.add(readings)
+            stretch.examples += self.examples
+            stretch.waited += self.waited
+            stretch.seconds += seconds
+        self.examples, self.waited = 0, 0.0
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keep validating and saving out of the training rate."""
+        self.settle()
+        try:
+            yield
+        finally:
+            self.start_clock()
+
+    def state_dict(self) -> dict[str, Any]:
+        stretches = {"line": self.line, "row": self.row}
+        return {name: vars(each) | {"means": each.means.sums} for name, each in stretches.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.line, self.row = (Stretch(**state[k] | {"means": Means(state[k]["means"])}) for k in ("line", "row"))

@@ -1,0 +1,57 @@
+"""Recipes: Python files with a function `build`, whose keyword arguments are the settings."""
+
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from treadle.core import seeds
+from treadle.core.errors import ConfigError
+from treadle.runs.experiment import plain
+from treadle.training.job import Job
+
+Build = Callable[..., Job]
+
+
+def load_recipe(path: Path) -> Build:
+    """Run a recipe's file, and return its `build`."""
+    if not path.is_file():
+        raise ConfigError(f"there is no recipe at {path}. Check the path, or write one with: treadle new")
+    # Under its own name and with its folder on the path, it can import its neighbours, and workers that
+    # are spawned can import it.
+    taken = path.stem in sys.modules or path.stem in sys.stdlib_module_names or "." in path.stem
+    name = "treadle_recipe" if taken else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ConfigError(f"{path} is not a Python file. A recipe's name ends in .py.")
+    folder = str(path.resolve().parent)
+    sys.path.insert(len(sys.path) if taken else 0, folder)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    build: Build | None = getattr(module, "build", None)
+    if not callable(build):
+        raise ConfigError(f"{path} has no function build. Add one that returns a treadle.Job; see: treadle new")
+    return build
+
+
+def settings_of(build: Build) -> list[inspect.Parameter]:
+    """The parameters of `build` that can be given by name."""
+    parameters = inspect.signature(build, eval_str=True).parameters.values()
+    return [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+
+def build_job(build: Build, settings: Mapping[str, Any], seed: int, *, deterministic: bool = False) -> Job:
+    """Seed, call `build`, and record the settings as the job's config."""
+    config = plain(settings, "config")
+    seeds.seed(seed, deterministic=deterministic)
+    job = build(**settings)
+    if not isinstance(job, Job):
+        raise ConfigError(
+            f"build must return a treadle.Job, but returned {job!r}. "
+            "End it with: return treadle.Job(trainer, train, valid, epochs=epochs)"
+        )
+    own = plain(job.options.get("config") or {}, "config")
+    job.options["config"] = config | own if isinstance(own, dict) else own
+    return job

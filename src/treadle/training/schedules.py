@@ -1,0 +1,114 @@
+"""Learning-rate schedulers, each with the unit that it counts in."""
+
+import inspect
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch.optim import lr_scheduler as torch_schedulers
+
+from treadle.core.errors import ConfigError
+
+Unit = Literal["step", "epoch", "validation"]
+
+
+class Schedule:
+    """A scheduler, and when to step it."""
+
+    def __init__(self, scheduler: Any, unit: Unit) -> None:
+        if inspect.isclass(scheduler) or not all(
+            callable(getattr(scheduler, method, None)) for method in ("step", "state_dict", "load_state_dict")
+        ):
+            raise ConfigError(
+                f"scheduler must have step, state_dict and load_state_dict, but is {scheduler!r}. For a "
+                "function of the step, use treadle.per_step(torch.optim.lr_scheduler.LambdaLR(optimizer, f))."
+            )
+        if isinstance(scheduler, torch_schedulers.ReduceLROnPlateau) and unit != "validation":
+            raise ConfigError(f"ReduceLROnPlateau steps at each validation. Pass it as scheduler= without per_{unit}.")
+        self.scheduler = scheduler
+        self.unit = unit
+        self.ticks = 0
+
+    def tick(self, unit: Unit, *score: float) -> None:
+        """A step, an epoch or a validation is over."""
+        if unit == self.unit:
+            self.scheduler.step(*score)
+            self.ticks += 1
+
+    def left(self) -> int | None:
+        """The ticks before the schedule ends, for those that do end."""
+        length = _length(self.scheduler)
+        return None if length is None else length - int(self.scheduler.last_epoch)
+
+    def fails_at_end(self) -> bool:
+        """Whether stepping past the end raises."""
+        return any(isinstance(each, torch_schedulers.OneCycleLR) for each in _nested(self.scheduler))
+
+    def settings(self) -> dict[str, Any]:
+        """The scheduler's class and arguments. Loading its state would silently overwrite new ones."""
+        nested = _nested(self.scheduler)
+        settings: dict[str, Any] = {"class": f"{'/'.join(type(s).__name__ for s in nested)} per {self.unit}"}
+        for number, scheduler in enumerate(nested):
+            for name in inspect.signature(type(scheduler).__init__).parameters.keys() - {"last_epoch"}:
+                value = getattr(scheduler, name, getattr(scheduler, f"_{name}", None))
+                value = sorted(value.elements()) if isinstance(value, Counter) else value  # milestones
+                if all(isinstance(v, int | float | str) for v in (value if type(value) is list else [value])):
+                    settings[f"{number}.{name}" if number else name] = value
+        return dict(sorted(settings.items()))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"unit": self.unit, "ticks": self.ticks, "scheduler": self.scheduler.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.scheduler.load_state_dict(state["scheduler"])
+        self.ticks = state["ticks"]
+
+
+def per_step(scheduler: Any) -> Schedule:
+    """Step `scheduler` after every update, whatever `accumulate` is."""
+    return Schedule(scheduler, "step")
+
+
+def per_epoch(scheduler: Any) -> Schedule:
+    """Step `scheduler` at the end of every epoch."""
+    return Schedule(scheduler, "epoch")
+
+
+def as_schedule(scheduler: Any, optimizer: torch.optim.Optimizer) -> Schedule | None:
+    """Resolve the Trainer's `scheduler` argument."""
+    if scheduler is None:
+        return None
+    if isinstance(scheduler, Schedule):
+        schedule = scheduler
+    elif isinstance(scheduler, torch_schedulers.ReduceLROnPlateau):
+        schedule = Schedule(scheduler, "validation")
+    else:
+        schedule = per_step(scheduler)
+        if not isinstance(scheduler, torch_schedulers.OneCycleLR | torch_schedulers.CyclicLR):
+            raise ConfigError(
+                f"scheduler: a {type(scheduler).__name__} may count steps or epochs, and the wrong one ruins "
+                "a run quietly. Pass treadle.per_step(scheduler) or treadle.per_epoch(scheduler)."
+            )
+    if getattr(schedule.scheduler, "optimizer", optimizer) is not optimizer:
+        raise ConfigError("scheduler was built on another optimizer. Build it on the one given to the Trainer.")
+    return schedule
+
+
+def _nested(scheduler: Any) -> list[Any]:
+    return [scheduler, *(each for inner in getattr(scheduler, "_schedulers", ()) for each in _nested(inner))]
+
+
+def _length(scheduler: Any) -> int | None:
+    """The ticks after which a scheduler raises, climbs back, or stays at zero."""
+    match scheduler:
+        case torch_schedulers.CosineAnnealingLR():
+            return int(scheduler.T_max)
+        case torch_schedulers.OneCycleLR():
+            return int(scheduler.total_steps)
+        case torch_schedulers.PolynomialLR() | torch_schedulers.LinearLR(end_factor=0):
+            return int(scheduler.total_iters)
+        case torch_schedulers.SequentialLR():
+            last = _length(scheduler._schedulers[-1])
+            return None if last is None else max(scheduler._milestones, default=0) + last
+    return None

@@ -1,0 +1,217 @@
+"""The Trainer: its constructor says how one update is made, and `fit` says how long, how often and where."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from treadle.core.device import world_size
+from treadle.core.errors import ConfigError
+from treadle.core.seeds import declared_seed, preserved_generators
+from treadle.data.feed import check_batches, feed_for, for_prediction
+from treadle.data.fetch import Counted
+from treadle.runs.history import History
+from treadle.runs.progress import progress_for
+from treadle.runs.signals import Signals
+from treadle.training.best import Best
+from treadle.training.callbacks import Callbacks
+from treadle.training.keeper import keeper_for
+from treadle.training.learner import Learner
+from treadle.training.loop import Loop
+from treadle.training.objective import LossFunction, StepFunction
+from treadle.training.plan import Plan
+from treadle.training.resume import initial_settings, remember_settings
+from treadle.training.run import Run
+
+_LOWEST_LOSS = Best()
+
+
+class Trainer:
+    """Trains a model that you built, with an optimizer that you built.
+
+    Args:
+        loss_fn: `loss_fn(preds, targets)`, for batches of `(inputs, targets)`.
+        step: `step(model, batch)`, in place of `loss_fn`. It returns a mean loss or an `Output`.
+        eval_step: The same for evaluation, if that differs from training.
+        scheduler: `per_step(s)`, `per_epoch(s)`, or a `ReduceLROnPlateau`, `OneCycleLR` or `CyclicLR`.
+        metrics: For validation: `{name: object with update(preds, targets), compute() and reset()}`.
+        device: "auto" keeps a model that is off the CPU, and otherwise moves it to the best device.
+        precision: Of the forward pass. The weights keep their own.
+        accumulate: The number of batches in one step.
+        clip_norm: The largest norm that all gradients together may have.
+        ema: The decay of a moving average of the weights, which validation and the best model then use.
+        on_nonfinite: What a NaN or an infinity does: end the run with an error, or skip that update.
+        callbacks: Objects with some of `on_start`, `on_step`, `on_log`, `on_validation` and `on_end`.
+        progress: Whether to show progress.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loss_fn: LossFunction | None = None,
+        *,
+        step: StepFunction | None = None,
+        eval_step: StepFunction | None = None,
+        scheduler: Any = None,
+        metrics: Mapping[str, Any] | None = None,
+        device: str | torch.device = "auto",
+        precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        ema: float | None = None,
+        on_nonfinite: Literal["raise", "skip"] = "raise",
+        callbacks: Iterable[Any] = (),
+        progress: bool = True,
+    ) -> None:
+        self._callbacks = Callbacks(self, callbacks)
+        self._learner = Learner(
+            model,
+            optimizer,
+            loss_fn,
+            step=step,
+            eval_step=eval_step,
+            scheduler=scheduler,
+            metrics=metrics,
+            device=device,
+            precision=precision,
+            accumulate=accumulate,
+            clip_norm=clip_norm,
+            ema=ema,
+            on_nonfinite=on_nonfinite,
+        )
+        self._learner.refuse_strangers()
+        self._progress = progress
+        self._declared_seed = declared_seed()
+        self._seed = torch.initial_seed() if self._declared_seed is None else self._declared_seed
+        self._runs = 0
+        self._history = History()
+        self._loop: Loop | None = None
+
+    @property
+    def model(self) -> nn.Module:
+        return self._learner.update.model
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._learner.update.optimizer
+
+    @property
+    def device(self) -> torch.device:
+        return self._learner.device
+
+    @property
+    def history(self) -> History:
+        """The history of the present run or the last, also if that ended in an error."""
+        return self._history
+
+    def fit(
+        self,
+        train: Iterable[Any],
+        valid: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        run_dir: str | os.PathLike[str] | None = None,
+        config: Any = None,
+        validate_every: int | None = None,
+        save_every: int | str | timedelta | None = "10min",
+        log_every: int = 50,
+        best: Best | None = _LOWEST_LOSS,
+        keep_checkpoints: int = 2,
+        accept_changes: Collection[str] = (),
+    ) -> History:
+        """Train, or continue the run in `run_dir`, and return its history.
+
+        Args:
+            train: A `Loader`, a stock `DataLoader`, or any iterable of batches.
+            valid: The same, or `{name: loader}`.
+            epochs, steps: Totals for the run. Give at least one; the first reached ends it.
+            run_dir: Where to keep checkpoints and logs. A run that is there already continues.
+            config: Settings to record, and to compare when resuming: a dict, dataclass or Namespace.
+            validate_every: In steps. By default, validation is at the end of each epoch.
+            save_every: In steps, or a duration. A run also saves after each validation and at its end.
+            log_every: In steps.
+            best: What counts as the best model, and when to stop early. None keeps the last weights.
+            keep_checkpoints: How many of the newest checkpoints to keep.
+            accept_changes: Names of differences from the saved run that it should continue with.
+        """
+        if self._loop is not None:
+            raise ConfigError("fit is already running on this Trainer. Call it again once it has returned.")
+        if world_size() > 1:
+            raise ConfigError(
+                f"fit trains in one process, and this is one of {world_size()} ranks, which would each train "
+                "on all the data. Start the script with python in place of torchrun."
+            )
+        plan = Plan(
+            train,
+            valid,
+            epochs=epochs,
+            steps=steps,
+            run_dir=run_dir,
+            config=config,
+            validate_every=validate_every,
+            save_every=save_every,
+            log_every=log_every,
+            best=best,
+            keep_checkpoints=keep_checkpoints,
+            accept_changes=accept_changes,
+        )
+        if self._declared_seed is None and (late := declared_seed()) is not None:
+            self._seed = self._declared_seed = late
+        run = Run(self._learner, plan, self._callbacks, self._seed, self._runs)
+        keeper, progress = keeper_for(run), progress_for(self._progress)
+        with (
+            Signals() as signals,
+            preserved_generators(),
+            self._learning(),
+            keeper.opened(progress, self._declared_seed is not None),
+        ):
+            self._seed, self._runs, self._history = run.seeds.run, run.seeds.stage + 1, run.history
+            self._loop = Loop(run, keeper, progress, signals)
+            self._loop.train()
+        return run.history
+
+    def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:
+        """The loss, the logs and the metrics on `loader`, as validation computes them."""
+        with self._reading(loader) as batches:
+            return self._learner.evaluator.evaluate(batches, self._seed)
+
+    def predict(self, loader: Iterable[Any]) -> Any:
+        """The model's outputs for `loader`, joined in dataset order, on the CPU.
+
+        A batch may be `(inputs, targets)` or inputs alone. With a step function, this joins its `preds`.
+        """
+        check_batches(loader, "loader")
+        loader, order = for_prediction(loader)
+        with self._reading(loader) as batches:
+            return self._learner.evaluator.predict(batches, self._seed, order)
+
+    def stop(self) -> None:
+        """Make `fit` return after the present step. With a `run_dir`, a later `fit` continues from there."""
+        if self._loop is not None:
+            self._loop.stop_requested = True
+
+    @contextlib.contextmanager
+    def _learning(self) -> Iterator[None]:
+        learner = self._learner
+        settings = initial_settings(learner)
+        learner.start()
+        try:
+            yield
+        finally:
+            self._loop = None
+            remember_settings(learner, settings)
+            if learner.update.average is not None:
+                learner.update.average.finish()
+
+    @contextlib.contextmanager
+    def _reading(self, loader: Iterable[Any]) -> Iterator[Iterator[Counted]]:
+        feed = feed_for(loader, "loader")
+        batches = feed.epoch(feed.seed_or(self._seed), pin=self.device.type == "cuda")
+        with preserved_generators(), self._learner.averaged(), contextlib.closing(batches):
+            yield batches

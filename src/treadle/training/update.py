@@ -1,0 +1,176 @@
+"""One step: the only place where gradients are computed and weights change."""
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from treadle.core.errors import ConfigError
+from treadle.core.seeds import Stream, reseed
+from treadle.data.fetch import Counted
+from treadle.training.ema import Average
+from treadle.training.finite import Watch, gradient_norm, is_finite, non_finite
+from treadle.training.means import Reading, read_off_device, reading_of
+from treadle.training.objective import Objective
+from treadle.training.schedules import Schedule
+
+
+class Key(NamedTuple):
+    """Where in a run a window of batches lies, which decides its random draws."""
+
+    seed: int
+    epoch: int
+    batches: range
+
+
+class Outcome(enum.Enum):
+    """What came of a window. Only the first is a step."""
+
+    UPDATED = enum.auto()
+    EMPTY = enum.auto()  # every count was 0
+    OVERFLOW = enum.auto()  # the fp16 scale was too large, and has been lowered
+    NON_FINITE = enum.auto()  # with on_nonfinite="skip"
+
+
+class Update:
+    """One optimizer with all that belongs to it, and the step that it makes on a window of batches."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        objective: Objective,
+        *,
+        schedule: Schedule | None = None,
+        clip_norm: float | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+        average: Average | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        self.model = model
+        self.optimizer = optimizer
+        self.objective = objective
+        self.schedule = schedule
+        self.clip_norm = clip_norm
+        self.scaler = scaler
+        self.average = average
+        self.skip_nonfinite = skip_nonfinite
+        self.watch: Watch | None = None  # a run sets it, and skipping needs it
+        self.lr: float | None = None  # of the last step
+        self._readings: list[Reading] = []
+
+    def __call__(self, window: Sequence[Counted], step: int, key: Key | None = None) -> Outcome:
+        """Try to make step number `step`. Without a key, the global generators run on as they are."""
+        readings: list[Reading] = []
+        total = expected = 0.0
+        if self.skip_nonfinite and self.watch:
+            self.watch.keep_buffers()
+
+        self.optimizer.zero_grad()
+        for number, (batch, examples) in enumerate(window):
+            if key is not None:
+                reseed(key.seed, Stream.STEP, key.epoch, key.batches[number])
+            output, count = self.objective(self.model, batch, examples)
+            if count == 0:
+                continue
+            loss = _trainable(output.loss)
+            readings.append(reading_of(output, count, self.objective.summed, step))
+            if not self._is_sound(readings[-1]):
+                return self._skip(Outcome.NON_FINITE)
+            total += count
+            if len(window) > 1 and not self.objective.summed:
+                # Later counts are not known yet. Weigh by a guess at their sum, and correct it below.
+                expected = expected or count / max(examples, 1) * sum(max(n, 1) for _, n in window[number:])
+                loss = loss * (count / expected)
+            (loss if self.scaler is None else self.scaler.scale(loss)).backward()
+        if total == 0:
+            return self._skip(Outcome.EMPTY)
+        if self.skip_nonfinite and self.watch and self.watch.first_spoilt(parameters=False):
+            return self._skip(Outcome.NON_FINITE)
+
+        outcome = self._finish_gradients(expected / total if expected else 1.0)
+        if outcome is not Outcome.NON_FINITE:
+            self._readings += readings
+        if outcome is not Outcome.UPDATED:
+            return self._skip(outcome)
+
+        if key is not None:
+            reseed(key.seed, Stream.UPDATE, step)
+        self.lr = float(self.optimizer.param_groups[0].get("lr") or 0.0)
+        if self.scaler is None:
+            self.optimizer.step()
+        else:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        if self.schedule is not None:
+            self.schedule.tick("step")
+        if self.average is not None:
+            self.average.update()
+        return Outcome.UPDATED
+
+    def take_readings(self) -> list[Reading]:
+        """What the batches since the last call reported, as numbers. This waits for the device."""
+        readings, self._readings = self._readings, []
+        read_off_device(readings)
+        for reading in readings:
+            if not math.isfinite(loss := reading.terms["loss"]):
+                raise non_finite(f"the loss of step {reading.step} is {loss}")
+        return readings
+
+    def forget_readings(self) -> None:
+        """Drop what a run that failed left unread."""
+        self._readings = []
+
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def _is_sound(self, reading: Reading) -> bool:
+        """Whether to go on with a loss. One still on the device is judged later, by `take_readings`."""
+        loss = reading.terms["loss"]
+        if (type(loss) is not float and not self.skip_nonfinite and self.scaler is None) or is_finite(loss):
+            return True
+        if self.skip_nonfinite:
+            return False
+        what = f"the loss of step {reading.step} is {float(loss)}"
+        if reading.step > 1 and not all(p.isfinite().all() for p in self.parameters() if p.requires_grad):
+            what += f", as a gradient at or just before step {reading.step - 1} left weights that are not finite"
+        raise non_finite(what)
+
+    def _finish_gradients(self, correction: float) -> Outcome:
+        """Make the gradients those of the window's mean loss, then check and clip them."""
+        if self.scaler is not None:
+            self.scaler.unscale_(self.optimizer)
+        if correction != 1.0:
+            for parameter in self.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(correction)
+        checks = self.scaler is not None or self.skip_nonfinite
+        if not checks and self.clip_norm is None:
+            return Outcome.UPDATED
+        norm = gradient_norm(self.parameters())
+        if checks and not is_finite(norm):
+            if self.scaler is None:
+                return Outcome.NON_FINITE
+            self.scaler.update()
+            return Outcome.OVERFLOW
+        if self.clip_norm is not None:
+            nn.utils.clip_grads_with_norm_(self.parameters(), self.clip_norm, norm)
+        return Outcome.UPDATED
+
+    def _skip(self, outcome: Outcome) -> Outcome:
+        self.optimizer.zero_grad()
+        if self.skip_nonfinite and self.watch:
+            self.watch.restore_buffers()
+        return outcome
+
+
+def _trainable(loss: Tensor | None) -> Tensor:
+    if loss is None or not loss.requires_grad:
+        raise ConfigError(
+            "the training loss is None or has no gradient. Compute it from the model's output with tensor "
+            "operations, outside torch.no_grad, and leave some parameters with requires_grad=True."
+        )
+    return loss
