@@ -50,7 +50,7 @@ def reseed(seed: int, stream: Stream, a: int = 0, b: int = 0, c: int = 0) -> Non
     torch.default_generator.manual_seed(for_torch)
     random.seed(for_python)
     np.random.seed(for_numpy)
-    if (backend := _accelerator_in_use()) is not None:
+    if _BACKEND is not None and (backend := _accelerator_in_use()) is not None:
         getattr(backend, "manual_seed_all", backend.manual_seed)(for_torch)
 
 

@@ -5,14 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 from treadle.core.errors import ConfigError
-
-Array = Tensor | NDArray[Any]
-Rows = NDArray[np.int64]
+from treadle.data.gather import Array, Gather, Rows, copied
 
 
 class Arrays(Dataset[Any]):
@@ -45,7 +42,7 @@ class Arrays(Dataset[Any]):
         return len(self.arrays[0])
 
     def __getitem__(self, index: int) -> Any:
-        fields = [a[index] if isinstance(a, Tensor) else _tensor(np.array(a[index])) for a in self.arrays]
+        fields = [a[index] if isinstance(a, Tensor) else copied(a[index]) for a in self.arrays]
         return dict(zip(self.names, fields, strict=True)) if self.names else tuple(fields)
 
 
@@ -78,15 +75,13 @@ class _ArrayRows:
     def __init__(self, dataset: Arrays | TensorDataset) -> None:
         self.dataset = dataset
         self.names = dataset.names if isinstance(dataset, Arrays) else ()
+        self.attribute = "arrays" if isinstance(dataset, Arrays) else "tensors"
+        self.arrays: Sequence[Array] = ()
 
     def __call__(self, rows: Rows) -> Any:
-        index = torch.from_numpy(rows)
-        fields = [
-            array.index_select(0, index if array.is_cpu else index.to(array.device))
-            if isinstance(array, Tensor)
-            else _tensor(np.asarray(array[rows]))
-            for array in arrays_of(self.dataset)
-        ]
+        if (arrays := getattr(self.dataset, self.attribute)) is not self.arrays:  # the first call, or a swap
+            self.arrays, self.gathers = arrays, [Gather(array) for array in arrays]
+        fields = [gather(rows) for gather in self.gathers]
         return dict(zip(self.names, fields, strict=True)) if self.names else fields
 
 
@@ -110,7 +105,3 @@ def as_rows(indices: Any, length: int) -> Rows:
     if rows.size and not -length <= rows.min() <= rows.max() < length:
         raise IndexError(f"indices from {rows.min()} to {rows.max()} do not fit {length} examples")
     return np.where(rows < 0, rows + length, rows).astype(np.int64, copy=False)
-
-
-def _tensor(array: NDArray[Any]) -> Tensor:
-    return torch.from_numpy(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("=")))

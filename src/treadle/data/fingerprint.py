@@ -63,6 +63,11 @@ def _spread(length: int, most: int) -> list[int]:
     return sorted({k * (length - 1) // (most - 1) for k in range(most)}) if length else []
 
 
+def _stride(values: int) -> int:
+    """Odd, so that it does not keep landing in one column of an image."""
+    return values // _SAMPLED_VALUES | 1
+
+
 def _index_bytes(indices: Any) -> bytes:
     try:
         return np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices, dtype="<i8").tobytes()
@@ -75,15 +80,15 @@ def _value_bytes(value: Any) -> bytes:
     if isinstance(value, str | int | float):
         return repr(value).encode(errors="backslashreplace")
     if isinstance(value, list | tuple):
-        return b"".join(_value_bytes(value[k]) for k in _spread(len(value), _SAMPLED_VALUES))
+        return b"".join(_value_bytes(part) for part in value[:: _stride(len(value))])
     if isinstance(value, np.ndarray | np.generic):
         flat = np.reshape(value, -1)
-        return repr(flat[_spread(flat.size, _SAMPLED_VALUES)].tolist()).encode() if flat.dtype != "O" else b""
+        return repr(flat[:: _stride(flat.size)].tolist()).encode() if flat.dtype != "O" else b""
     sampled = []
 
     def sample(tensor: Tensor) -> Tensor:
         if tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested):
-            sampled.extend(tensor.reshape(-1)[_spread(tensor.numel(), _SAMPLED_VALUES)].tolist())
+            sampled.extend(tensor.reshape(-1)[:: _stride(tensor.numel())].tolist())
         return tensor
 
     map_tensors(sample, value)

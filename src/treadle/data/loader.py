@@ -189,10 +189,13 @@ class Loader:
         if isinstance(self.dataset, IterableDataset):
             return None, self._streamed(seed, epoch, start, ahead, pin)
         length, indices = self._order.batches(seed, epoch, start)
-        tasks = ((seed, epoch, number, batch) for number, batch in enumerate(indices, start))
+        tasks = zip(itertools.repeat(seed), itertools.repeat(epoch), itertools.count(start), indices)
         return length, self._fetched(tasks, ahead, pin)
 
     def _fetched(self, tasks: Iterator[Task], ahead: int, pin: bool) -> Batches:
+        if self._options.num_workers == 0 and not (self._auto or self._options.pin_memory):
+            yield from itertools.starmap(self._fetcher.fetch, tasks)
+            return
         if self._options.num_workers == 0:
             for task in tasks:
                 began = time.perf_counter()

@@ -1,7 +1,6 @@
 """Finding NaNs and infinities, and undoing what they did."""
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -78,8 +77,3 @@ def _non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
     # The extremes show a NaN or an infinity, without a temporary as large as the tensor.
     finite = torch.stack([torch.stack(t.aminmax()).isfinite().all().to(device) for _, t in tensors]).tolist()
     return [name for (name, _), sound in zip(tensors, finite, strict=True) if not sound]
-
-
-def is_finite(loss: float | Tensor) -> bool:
-    """Whether a loss is finite. For one on an accelerator, this waits."""
-    return math.isfinite(loss if isinstance(loss, float) else loss.item())

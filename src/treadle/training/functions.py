@@ -24,7 +24,6 @@ from treadle.training.evaluation import Evaluator
 from treadle.training.learner import Learner, modules_of, move
 from treadle.training.meter import Meter, Stretch
 from treadle.training.objective import LossFunction, LossObjective
-from treadle.training.update import Outcome
 
 Device = str | torch.device | None
 
@@ -96,7 +95,7 @@ def _train(learner: Learner, batches: Iterable[Counted], step: int = 0) -> tuple
     for batch, examples in batches:
         meter.waited += time.perf_counter() - asked
         meter.examples += examples
-        step += learner.update([(batch, examples)], step + 1) is Outcome.UPDATED
+        step += learner.update([(batch, examples)], step + 1) is None
         if step % 50 == 0:  # on an accelerator, this is where a NaN shows
             meter.settle()
         asked = time.perf_counter()

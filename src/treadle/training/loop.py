@@ -15,7 +15,7 @@ from treadle.training.best import score_in
 from treadle.training.keeper import Keeper
 from treadle.training.meter import Stretch
 from treadle.training.run import Run
-from treadle.training.update import Key, Outcome
+from treadle.training.update import Skip
 
 _MOST_IDLE = 100  # windows in a row without an update
 _MOST_UNREAD = 1000  # steps whose losses may wait on the device
@@ -42,39 +42,38 @@ class Loop:
         with self._displaying(), contextlib.closing(self.plan.train), contextlib.suppress(Interrupted):
             self._call("on_start", self._place())
             self.meter.start_clock()
-            self._report()
-            while not (self.run.is_over or self.stop_requested):
+            while self._report():
                 self.signals.check()
                 self._advance()
-                self._report()
         self._finish(self.at.step - first, time.perf_counter() - began)
 
     def _advance(self) -> None:
         """Take the next window of batches, and make a step with it."""
         at = self.at
         window, epoch_ended = self._take()
-        outcome = None
+        stepped = False
         if window:
-            key = Key(self._seed, at.epoch, range(at.batch, at.batch + len(window)))
-            outcome = self.update(window, at.step + 1, key)
+            key = (self._seed, at.epoch, range(at.batch, at.batch + len(window)))
+            skip = self.update(window, at.step + 1, key)
             at.batch += len(window)
-            if outcome is Outcome.UPDATED:
+            if stepped := skip is None:
                 at.step, at.idle = at.step + 1, 0
             else:
-                self._note_no_update(outcome, epoch_ended)
+                self._note_no_update(skip, epoch_ended)
         if epoch_ended:
             self._end_epoch(row_is_current=not window or self.plan.validate_every is not None)
-        if outcome is Outcome.UPDATED and self.run.callbacks.hooks["on_step"]:
+        if stepped and self.run.callbacks.hooks["on_step"]:
             self._call("on_step", self._place() | {"lr": self.update.lr})
 
-    def _report(self) -> None:
-        """Log, validate, save and display, as far as each is due."""
+    def _report(self) -> bool:
+        """Log, validate, save and display, as far as each is due. Returns whether to go on training."""
         at, plan = self.at, self.plan
         is_new = at.step > at.logged
         log_due = is_new and at.step % plan.log_every == 0
         row_due = self._row_is_scheduled()
         # With a directory, `stop` is a pause, and must leave no row that an unbroken run would lack.
-        ending = self.run.is_over or (self.stop_requested and not self.keeper.can_resume)
+        is_over, stopping = self.run.is_over, self.stop_requested
+        ending = is_over or (stopping and not self.keeper.can_resume)
         has_row = row_due or (ending and at.step > self.run.last_row("step"))
         if log_due or has_row:
             self._record(log_due, has_row, row_due)
@@ -87,8 +86,9 @@ class Loop:
             self.keeper.save()
         if now >= self.progress.due:
             self._show()
-        if self.stop_requested and not ending and not self.keeper.can_resume:  # asked for just now
-            self._report()
+        if self.stop_requested and not stopping:  # a callback asked just now, so a closing row may be due
+            return self._report()
+        return not (is_over or stopping or (has_row and self.run.stopped_early))
 
     def _take(self) -> tuple[list[Counted], bool]:
         feed, size, began = self.plan.train, self.run.learner.accumulate, time.perf_counter()
@@ -170,22 +170,22 @@ class Loop:
             self.progress.row(row, best=is_best)
         return row
 
-    def _note_no_update(self, outcome: Outcome, epoch_ended: bool) -> None:
+    def _note_no_update(self, skip: Skip | None, epoch_ended: bool) -> None:
         at = self.at
         at.idle += 1
-        at.skipped += outcome is not Outcome.EMPTY
+        at.skipped += skip is not Skip.EMPTY
         all_epoch = epoch_ended and at.idle >= math.ceil(at.batch / self.run.learner.accumulate)
         # The fp16 scale needs some tries to settle, and an epoch may be a single window.
-        hopeless = all_epoch and outcome is not Outcome.OVERFLOW and (at.idle > 1 or at.step == 0)
+        hopeless = all_epoch and skip is not Skip.OVERFLOW and (at.idle > 1 or at.step == 0)
         if hopeless or at.idle >= _MOST_IDLE:
             tries = f"{at.idle} tries in a row at step {at.step + 1}"
-            if outcome is Outcome.EMPTY:
+            if skip is Skip.EMPTY:
                 raise DataError(f"{tries} had a count of 0, so nothing is learnt. Check the mask or ignore_index.")
             raise NonFiniteError(
                 f"{tries} met a NaN or an infinity, so skipping cannot help. Look for NaNs in the data, or lower "
                 "the learning rate."
             )
-        if outcome is Outcome.NON_FINITE and at.skipped == 1:
+        if skip is Skip.NON_FINITE and at.skipped == 1:
             warn(
                 "nonfinite-skipped",
                 f"skipped the batches for step {at.step + 1}, which gave a NaN or an infinity. The history's "

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import math
-from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -48,17 +47,18 @@ class Objective:
 
     summed = False  # whether the loss is a sum over its count, and not a mean
 
-    def __init__(self, step: StepFunction, device: torch.device, precision: str = "fp32") -> None:
-        self.step = step
+    def __init__(self, function: Callable[[Any, Any], Any], device: torch.device, precision: str = "fp32") -> None:
+        self.function = function
         self.device = device
         self._dtype = PRECISIONS[precision]
 
     def __call__(self, model: nn.Module, batch: Any, examples: int) -> tuple[Output, float]:
         """The step's output, and its count as a number."""
-        batch = to_device(batch, self.device)
         try:
+            if self._dtype is None:
+                return self._forward(model, batch, examples)
             with self.precision():
-                output = self.step(model, batch)
+                return self._forward(model, batch, examples)
         except ValueError as error:
             if "Expected more than 1 value per channel" not in str(error):
                 raise
@@ -66,15 +66,10 @@ class Objective:
                 "BatchNorm cannot train on a batch of one example. If this is an epoch's short last batch, "
                 "give the training loader drop_last=True; otherwise raise batch_size."
             ) from error
-        if not isinstance(output, Output):
-            output = Output(_checked_loss(output))
-        elif output.loss is not None:
-            _checked_loss(output.loss)
-        return output, examples if output.count is None else _checked_count(output.count)
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         """The context for a forward pass, and for nothing else."""
-        return _FULL_PRECISION if self._dtype is None else torch.autocast(self.device.type, self._dtype)
+        return contextlib.nullcontext() if self._dtype is None else torch.autocast(self.device.type, self._dtype)
 
     def predict(self, model: nn.Module, batch: Any, examples: int) -> Any:
         """What the model makes of a batch."""
@@ -86,28 +81,30 @@ class Objective:
             )
         return preds
 
+    def _forward(self, model: nn.Module, batch: Any, examples: int) -> tuple[Output, float]:
+        output = self.function(model, to_device(batch, self.device))
+        if not isinstance(output, Output):
+            return Output(_checked_loss(output)), examples
+        if output.loss is not None:
+            _checked_loss(output.loss)
+        return output, examples if output.count is None else _checked_count(output.count)
+
 
 class LossObjective(Objective):
     """The usual step: a batch is `(inputs, targets)`, and the loss is `loss_fn(model(inputs), targets)`."""
 
     def __init__(self, loss_fn: LossFunction, device: torch.device, precision: str = "fp32") -> None:
         check_function("loss_fn", loss_fn, "loss_fn(preds, targets)")
-        super().__init__(self._forward, device, precision)
-        self.loss_fn = loss_fn
-        self._kind, self._settings = _recognise(loss_fn)
+        super().__init__(loss_fn, device, precision)
+        kind, self._settings = _recognise(loss_fn)
+        self._buffers = getattr(loss_fn, "_buffers", None)  # read each time, since `.to` replaces a weight
         reduction = self._settings.get("reduction")
         if reduction == "none":
             raise ConfigError('loss_fn has reduction="none", and training needs one number. Use "mean".')
         self.summed = reduction == "sum"
-        self._by_element = self._kind in _ELEMENTWISE and reduction in (None, "mean")
+        self._by_class = kind in _BY_CLASS
+        self._by_element = kind in _ELEMENTWISE and reduction in (None, "mean")
         self._weights: tuple[Any, Any] = (None, None)
-
-    def __call__(self, model: nn.Module, batch: Any, examples: int) -> tuple[Output, float]:
-        if not isinstance(batch, (list, tuple)) or len(batch) != 2:
-            raise _not_a_pair(batch)
-        output, _ = super().__call__(model, batch, examples)
-        # From the targets as they were loaded: reading them on an accelerator would wait for it.
-        return output, self._denominator(batch[1], examples)
 
     def predict(self, model: nn.Module, batch: Any, examples: int) -> Any:
         if isinstance(batch, list | tuple) and len(batch) in (1, 2):
@@ -117,26 +114,34 @@ class LossObjective(Objective):
         with self.precision():
             return model(to_device(batch, self.device))
 
-    def _forward(self, model: nn.Module, batch: Any) -> Output:
-        inputs, targets = batch
+    def _forward(self, model: nn.Module, batch: Any, examples: int) -> tuple[Output, float]:
+        if not isinstance(batch, (list, tuple)) or len(batch) != 2:
+            raise _not_a_pair(batch)
+        inputs, targets = to_device(batch[0], self.device), to_device(batch[1], self.device)
         preds = model(inputs)
-        return Output(_checked_loss(self.loss_fn(preds, targets)), None, preds, targets)
+        output = Output(_checked_loss(self.function(preds, targets)), None, preds, targets)
+        # From the targets as they were loaded: reading them on an accelerator would wait for it.
+        return output, self._denominator(batch[1], examples)
 
     def _denominator(self, targets: Any, examples: int) -> float:
         """What torch divides this loss by. For a loss that is not torch's, the examples."""
         if not isinstance(targets, Tensor):
             return examples
-        if self._kind not in _BY_CLASS:
+        if not self._by_class:
             return targets.numel() if self._by_element else examples
-        if targets.is_floating_point():  # a probability for each class
+        if targets.dtype.is_floating_point:  # a probability for each class
             return targets.numel() // targets.shape[min(1, targets.ndim - 1)] if targets.numel() else 0
+        ignored = self._settings.get("ignore_index", -100)
+        weight = self._buffers.get("weight") if self._buffers else self._settings.get("weight")
+        if weight is None and targets.ndim == 1 and targets.numel() <= _FEW_LABELS:
+            few = targets.tolist()
+            return len(few) - few.count(ignored)
         labels = targets.numpy(force=True)
-        counted = labels != self._settings.get("ignore_index", -100)
-        if (weight := self._settings.get("weight")) is None:
-            return int(np.count_nonzero(counted))
+        if weight is None:
+            return int(np.count_nonzero(labels != ignored))
         if weight is not self._weights[0] or weight.is_cpu:  # an accelerator's copy is read only once
             self._weights = weight, weight.detach().cpu().double().numpy()
-        return float(self._weights[1][labels[counted]].sum())
+        return float(self._weights[1][labels[labels != ignored]].sum())
 
 
 def check_function(name: str, function: object, usage: str) -> None:
@@ -153,7 +158,7 @@ def check_function(name: str, function: object, usage: str) -> None:
         pass  # a built-in without a signature
 
 
-_FULL_PRECISION = contextlib.nullcontext()
+_FEW_LABELS = 256  # up to here, Python counts faster than NumPy starts
 _BY_CLASS = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
 _ELEMENTWISE = {
     F.mse_loss: nn.MSELoss,
@@ -172,7 +177,7 @@ def _recognise(loss_fn: Any) -> tuple[Any, Mapping[str, Any]]:
     """The function of torch's that a loss stands for, if any, and its settings."""
     if isinstance(loss_fn, nn.Module):
         kinds = (function for function, kind in (_BY_CLASS | _ELEMENTWISE).items() if isinstance(loss_fn, kind))
-        return next(kinds, None), ChainMap(vars(loss_fn), loss_fn._buffers)  # live, so `.to` is followed
+        return next(kinds, None), vars(loss_fn)
     if isinstance(loss_fn, functools.partial):
         return _recognise(loss_fn.func)[0], loss_fn.keywords
     return loss_fn if inspect.isroutine(loss_fn) else None, {}

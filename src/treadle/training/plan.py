@@ -37,9 +37,6 @@ class Budget:
     epochs: int | None
     steps: int | None
 
-    def is_spent(self, at: Position) -> bool:
-        return at.epoch >= (self.epochs or math.inf) or at.step >= (self.steps or math.inf)
-
     def left(self, at: Position, batches: int | None, accumulate: int) -> dict[str, int | None]:
         """The steps and the epoch ends still to come, where `batches` an epoch lets them be known."""
         steps = math.inf if self.steps is None else self.steps - at.step

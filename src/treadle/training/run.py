@@ -1,6 +1,7 @@
 """The state of one run. Each piece has its own `state_dict`, and a checkpoint is their union."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -52,7 +53,8 @@ class Run:
 
     @property
     def is_over(self) -> bool:
-        return self.plan.budget.is_spent(self.position) or self.stopped_early
+        at, budget = self.position, self.plan.budget
+        return at.epoch >= (budget.epochs or math.inf) or at.step >= (budget.steps or math.inf) or self.stopped_early
 
     @property
     def best(self) -> dict[str, Any] | None:

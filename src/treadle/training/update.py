@@ -3,7 +3,6 @@
 import enum
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,24 +11,24 @@ from treadle.core.errors import ConfigError
 from treadle.core.seeds import Stream, reseed
 from treadle.data.fetch import Counted
 from treadle.training.ema import Average
-from treadle.training.finite import Watch, gradient_norm, is_finite, non_finite
+from treadle.training.finite import Watch, gradient_norm, non_finite
 from treadle.training.means import Reading, read_off_device, reading_of
 from treadle.training.objective import Objective
 from treadle.training.schedules import Schedule
+from treadle.training.stepper import Stepper
+
+Key = tuple[int, int, Sequence[int]]  # what decides a window's draws: a seed, an epoch, and its batches' numbers
 
 
-class Key(NamedTuple):
-    """Where in a run a window of batches lies, which decides its random draws."""
-
-    seed: int
-    epoch: int
-    batches: range
+_NO_GRADIENT = (
+    "the training loss is None or has no gradient. Compute it from the model's output with tensor operations, "
+    "outside torch.no_grad, and leave some parameters with requires_grad=True."
+)
 
 
-class Outcome(enum.Enum):
-    """What came of a window. Only the first is a step."""
+class Skip(enum.Enum):
+    """Why a window of batches made no step."""
 
-    UPDATED = enum.auto()
     EMPTY = enum.auto()  # every count was 0
     OVERFLOW = enum.auto()  # the fp16 scale was too large, and has been lowered
     NON_FINITE = enum.auto()  # with on_nonfinite="skip"
@@ -60,26 +59,28 @@ class Update:
         self.skip_nonfinite = skip_nonfinite
         self.watch: Watch | None = None  # a run sets it, and skipping needs it
         self.lr: float | None = None  # of the last step
+        self._stepper = Stepper(optimizer)
         self._readings: list[Reading] = []
 
-    def __call__(self, window: Sequence[Counted], step: int, key: Key | None = None) -> Outcome:
-        """Try to make step number `step`. Without a key, the global generators run on as they are."""
+    def __call__(self, window: Sequence[Counted], step: int, key: Key | None = None) -> Skip | None:
+        """Make step number `step`, or say why not. Without a key, the global generators run on as they are."""
         readings: list[Reading] = []
         total = expected = 0.0
         if self.skip_nonfinite and self.watch:
             self.watch.keep_buffers()
 
-        self.optimizer.zero_grad()
+        self._stepper.zero_grad()
         for number, (batch, examples) in enumerate(window):
             if key is not None:
-                reseed(key.seed, Stream.STEP, key.epoch, key.batches[number])
+                reseed(key[0], Stream.STEP, key[1], key[2][number])
             output, count = self.objective(self.model, batch, examples)
             if count == 0:
                 continue
-            loss = _trainable(output.loss)
-            readings.append(reading_of(output, count, self.objective.summed, step))
-            if not self._is_sound(readings[-1]):
-                return self._skip(Outcome.NON_FINITE)
+            if (loss := output.loss) is None or not loss.requires_grad:
+                raise ConfigError(_NO_GRADIENT)
+            readings.append(reading := reading_of(output, count, self.objective.summed, step))
+            if not self._is_sound(reading):
+                return self._skip(Skip.NON_FINITE)
             total += count
             if len(window) > 1 and not self.objective.summed:
                 # Later counts are not known yet. Weigh by a guess at their sum, and correct it below.
@@ -87,21 +88,17 @@ class Update:
                 loss = loss * (count / expected)
             (loss if self.scaler is None else self.scaler.scale(loss)).backward()
         if total == 0:
-            return self._skip(Outcome.EMPTY)
-        if self.skip_nonfinite and self.watch and self.watch.first_spoilt(parameters=False):
-            return self._skip(Outcome.NON_FINITE)
+            return self._skip(Skip.EMPTY)
+        if skip := self._finish_gradients(expected / total if expected else 1.0):
+            self._readings += readings if skip is Skip.OVERFLOW else ()  # the losses themselves were sound
+            return self._skip(skip)
+        self._readings += readings
 
-        outcome = self._finish_gradients(expected / total if expected else 1.0)
-        if outcome is not Outcome.NON_FINITE:
-            self._readings += readings
-        if outcome is not Outcome.UPDATED:
-            return self._skip(outcome)
-
-        if key is not None:
-            reseed(key.seed, Stream.UPDATE, step)
+        if key is not None and (self.schedule is not None or self._stepper.runs_other_code()):
+            reseed(key[0], Stream.UPDATE, step)
         self.lr = float(self.optimizer.param_groups[0].get("lr") or 0.0)
         if self.scaler is None:
-            self.optimizer.step()
+            self._stepper.step()
         else:
             self.scaler.step(self.optimizer)
             self.scaler.update()
@@ -109,7 +106,7 @@ class Update:
             self.schedule.tick("step")
         if self.average is not None:
             self.average.update()
-        return Outcome.UPDATED
+        return None
 
     def take_readings(self) -> list[Reading]:
         """What the batches since the last call reported, as numbers. This waits for the device."""
@@ -130,7 +127,7 @@ class Update:
     def _is_sound(self, reading: Reading) -> bool:
         """Whether to go on with a loss. One still on the device is judged later, by `take_readings`."""
         loss = reading.terms["loss"]
-        if (type(loss) is not float and not self.skip_nonfinite and self.scaler is None) or is_finite(loss):
+        if (type(loss) is not float and not self.skip_nonfinite and self.scaler is None) or math.isfinite(loss):
             return True
         if self.skip_nonfinite:
             return False
@@ -139,8 +136,10 @@ class Update:
             what += f", as a gradient at or just before step {reading.step - 1} left weights that are not finite"
         raise non_finite(what)
 
-    def _finish_gradients(self, correction: float) -> Outcome:
+    def _finish_gradients(self, correction: float) -> Skip | None:
         """Make the gradients those of the window's mean loss, then check and clip them."""
+        if self.skip_nonfinite and self.watch and self.watch.first_spoilt(parameters=False):
+            return Skip.NON_FINITE
         if self.scaler is not None:
             self.scaler.unscale_(self.optimizer)
         if correction != 1.0:
@@ -149,28 +148,19 @@ class Update:
                     parameter.grad.mul_(correction)
         checks = self.scaler is not None or self.skip_nonfinite
         if not checks and self.clip_norm is None:
-            return Outcome.UPDATED
+            return None
         norm = gradient_norm(self.parameters())
-        if checks and not is_finite(norm):
+        if checks and not math.isfinite(norm):
             if self.scaler is None:
-                return Outcome.NON_FINITE
+                return Skip.NON_FINITE
             self.scaler.update()
-            return Outcome.OVERFLOW
+            return Skip.OVERFLOW
         if self.clip_norm is not None:
             nn.utils.clip_grads_with_norm_(self.parameters(), self.clip_norm, norm)
-        return Outcome.UPDATED
+        return None
 
-    def _skip(self, outcome: Outcome) -> Outcome:
-        self.optimizer.zero_grad()
+    def _skip(self, reason: Skip) -> Skip:
+        self._stepper.zero_grad()
         if self.skip_nonfinite and self.watch:
             self.watch.restore_buffers()
-        return outcome
-
-
-def _trainable(loss: Tensor | None) -> Tensor:
-    if loss is None or not loss.requires_grad:
-        raise ConfigError(
-            "the training loss is None or has no gradient. Compute it from the model's output with tensor "
-            "operations, outside torch.no_grad, and leave some parameters with requires_grad=True."
-        )
-    return loss
+        return reason
