@@ -42,7 +42,7 @@ class Fetcher:
 
     def fetch(self, seed: int, epoch: int, number: int, indices: Indices) -> Counted:
         """Batch `number` of an epoch. The global generators are the caller's to preserve."""
-        if not self.runs_user_code:
+        if not self.runs_user_code:  # so nothing can draw
             return self._whole(indices), len(indices)
         with _one_thread():
             self._announce(seed, epoch)

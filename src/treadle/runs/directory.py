@@ -93,7 +93,8 @@ class RunDirectory:
         if all(key in self.record and self.record[key] == value for key, value in changes.items()):
             return
         record = {**self.record, **changes, "updated": _now()}
-        with replacing(self.path / "run.json") as file:
+        # The first write marks the directory as a run's. A checkpoint can remake what later ones add.
+        with replacing(self.path / "run.json", durably=not self.record) as file:
             file.write(json.dumps(record, indent=2, allow_nan=False).encode() + b"\n")
         self.record = record
 

@@ -12,17 +12,19 @@ _UNFINISHED = ".treadle-tmp"
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A temporary file that becomes `path`, durably, if the block ends well."""
+def replacing(path: Path, *, durably: bool = True) -> Iterator[BinaryIO]:
+    """A temporary file that becomes `path` if the block ends well. `durably` waits for the disk to have it."""
     temporary = path.with_name(f".{path.name}{_UNFINISHED}")
     try:
         with writing(path):
             with temporary.open("w+b") as file:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                if durably:
+                    os.fsync(file.fileno())
             temporary.replace(path)
-            _sync_folder(path.parent)
+            if durably:
+                _sync_folder(path.parent)
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()

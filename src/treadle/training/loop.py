@@ -34,6 +34,7 @@ class Loop:
         self.stop_requested = False
         self._seed = run.seeds.staged(run.seeds.run)
         self._pin = run.learner.device.type == "cuda"
+        self._next_due = math.inf  # by the clock
         self._shown: dict[str, Any] = {}
 
     def train(self) -> None:
@@ -43,12 +44,15 @@ class Loop:
             self._call("on_start", self._place())
             self.meter.start_clock()
             while self._report():
-                self.signals.check()
-                self._advance()
+                for _ in range(self._steps_until_due()):
+                    if not self._advance():
+                        break
         self._finish(self.at.step - first, time.perf_counter() - began)
 
-    def _advance(self) -> None:
-        """Take the next window of batches, and make a step with it."""
+    def _advance(self) -> bool:
+        """Take the next window of batches, and make a step with it. Returns whether that was all that happened."""
+        if self.signals.received is not None:
+            raise Interrupted
         at = self.at
         window, epoch_ended = self._take()
         stepped = False
@@ -64,6 +68,7 @@ class Loop:
             self._end_epoch(row_is_current=not window or self.plan.validate_every is not None)
         if stepped and self.run.callbacks.hooks["on_step"]:
             self._call("on_step", self._place() | {"lr": self.update.lr})
+        return stepped and not (epoch_ended or self.stop_requested) and time.perf_counter() < self._next_due
 
     def _report(self) -> bool:
         """Log, validate, save and display, as far as each is due. Returns whether to go on training."""
@@ -86,9 +91,16 @@ class Loop:
             self.keeper.save()
         if now >= self.progress.due:
             self._show()
+        self._next_due = min(self.keeper.due, self.progress.due)
         if self.stop_requested and not stopping:  # a callback asked just now, so a closing row may be due
             return self._report()
         return not (is_over or stopping or (has_row and self.run.stopped_early))
+
+    def _steps_until_due(self) -> int:
+        """The steps that can be made before anything falls due by their number."""
+        plan, step = self.plan, self.at.step
+        intervals = [plan.log_every, plan.validate_every, plan.save_steps, plan.budget.steps, _MOST_UNREAD]
+        return min(interval - step % interval for interval in intervals if interval)
 
     def _take(self) -> tuple[list[Counted], bool]:
         feed, size, began = self.plan.train, self.run.learner.accumulate, time.perf_counter()

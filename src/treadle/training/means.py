@@ -22,11 +22,6 @@ class Reading:
     summed: bool
 
 
-def free_to_read(tensor: Tensor) -> bool:
-    """Whether reading a value costs nothing. On an accelerator it waits for all the work before it."""
-    return tensor.is_cpu
-
-
 def reading_of(output: Output, count: float, summed: bool, step: int = 0) -> Reading:
     """The loss and logs of an output, detached, and as numbers wherever that is free."""
     terms = {} if output.loss is None else {"loss": _kept(output.loss)}
@@ -71,4 +66,5 @@ class Means:
 
 
 def _kept(value: Tensor) -> float | Tensor:
-    return float(value.item()) if free_to_read(value) else value.detach().reshape(()).clone()
+    """Reading a value on an accelerator waits for all the work before it, so that is put off."""
+    return float(value.item()) if value.is_cpu else value.detach().reshape(()).clone()

@@ -21,15 +21,16 @@ class Stepper:
         kind: Any = type(optimizer)
         is_stock = kind.__module__.startswith("torch.optim.") and _is_torchs(kind.step, "profile_hook_step")
         self._step = kind.step.__wrapped__ if is_stock else None
+        self.runs_other_code = True  # whether anything but torch's arithmetic takes part in a step, or watches it
         self._own = vars(optimizer)
         patch = self._own.get("step")  # a scheduler adds one, only to note that `step` was called
         self._harmless_patch = patch if _is_torchs(patch, "patch_track_step_called") else None
         self._global_hooks = _torch_optimizer._global_optimizer_pre_hooks, _torch_optimizer._global_optimizer_post_hooks
 
-    def runs_other_code(self) -> bool:
-        """Whether anything but torch's arithmetic takes part in a step, or watches it."""
+    def zero_grad(self) -> None:
+        """Begin a step."""
         own = self._own
-        return bool(
+        self.runs_other_code = bool(
             self._step is None
             or own.get("step") is not self._harmless_patch
             or "zero_grad" in own
@@ -38,9 +39,7 @@ class Stepper:
             or any(self._global_hooks)
             or profiler._is_profiler_enabled
         )
-
-    def zero_grad(self) -> None:
-        if self.runs_other_code():
+        if self.runs_other_code:
             self.optimizer.zero_grad()
             return
         for group in self.optimizer.param_groups:
@@ -48,7 +47,7 @@ class Stepper:
                 parameter.grad = None
 
     def step(self) -> None:
-        if self._step is None or self.runs_other_code():
+        if self._step is None or self.runs_other_code:
             self.optimizer.step()
         else:
             self._step(self.optimizer)

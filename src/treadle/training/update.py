@@ -94,7 +94,7 @@ class Update:
             return self._skip(skip)
         self._readings += readings
 
-        if key is not None and (self.schedule is not None or self._stepper.runs_other_code()):
+        if key is not None and (self.schedule is not None or self._stepper.runs_other_code):
             reseed(key[0], Stream.UPDATE, step)
         self.lr = float(self.optimizer.param_groups[0].get("lr") or 0.0)
         if self.scaler is None:
