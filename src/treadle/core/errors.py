@@ -1,5 +1,6 @@
 """Errors and warnings. Each message says what happened, where, and what to do."""
 
+import contextlib
 import math
 import numbers
 import sys
@@ -48,9 +49,9 @@ class TreadleWarning(UserWarning):
 
 def warn(code: str, message: str) -> None:
     """Warn at the user's own line, however deep in Treadle the cause was found."""
-    level = 1
+    level, inner = 1, (_PACKAGE, Path(contextlib.__file__))
     frame: FrameType | None = sys._getframe()
-    while frame is not None and Path(frame.f_code.co_filename).is_relative_to(_PACKAGE):
+    while frame is not None and any(map(Path(frame.f_code.co_filename).is_relative_to, inner)):
         level, frame = level + 1, frame.f_back
     warnings.warn(TreadleWarning(message, code), stacklevel=level)
 

@@ -55,7 +55,7 @@ class Lines(Progress):
         self._postpone()
 
     def row(self, row: Record, *, best: bool) -> None:
-        self.say(self._line(row, "best" if best else ""))
+        self.say(f"{_out_of('epoch', row['epoch'], self._epochs)}  {self._line(row, 'best' * best)}")
         self._postpone()
 
     def summary(self, line: str) -> None:
@@ -65,11 +65,8 @@ class Lines(Progress):
         self.due = time.perf_counter() + self.interval
 
     def _line(self, record: Record, note: str) -> str:
-        parts = [*self._place(record), *_results(record), *self._pace(record), note]
+        parts = [_out_of("step", record["step"], self._steps), *_results(record), *self._pace(record), note]
         return "  ".join(filter(None, parts))
-
-    def _place(self, record: Record) -> list[str]:
-        return [_out_of("epoch", record["epoch"], self._epochs), _out_of("step", record["step"], self._steps)]
 
     def _pace(self, record: Record) -> list[str]:
         parts = [] if record.get("lr") is None else [f"lr {record['lr']:.3g}"]
@@ -98,7 +95,7 @@ class Bar(Lines):
         console = Console(highlight=False, markup=False, emoji=False)
         self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stderr=_shows(sys.stderr))
         self._live.start()
-        self.show({"epoch": 0, "step": step})
+        self.show({"step": step})
 
     def show(self, record: Record, activity: str = "") -> None:
         from rich.console import Group
@@ -108,14 +105,14 @@ class Bar(Lines):
 
         top = Table.grid(padding=(0, 2))
         bar = ProgressBar(total=self._steps, completed=record["step"], width=30)
-        top.add_row(bar, Text(self._place(record)[1]), Text(activity, style="dim"))
+        top.add_row(bar, Text(_out_of("step", record["step"], self._steps)), Text(activity, style="dim"))
         losses = _results({"loss": record.get("train_loss")}, ("loss",))
         figures = Text("  ".join([*losses, *self._pace(record)]), style="cyan")
         self._live.update(Group(top, figures), refresh=True)
         self._postpone()
 
     def row(self, row: Record, *, best: bool) -> None:
-        line = "  ".join([self._place(row)[0], f"step {row['step']}", *_results(row)])
+        line = "  ".join([_out_of("epoch", row["epoch"], self._epochs), f"step {row['step']}", *_results(row)])
         self._live.console.print(line + " *" * best, style="bold" if best else None, soft_wrap=True)
 
     def close(self) -> None:

@@ -70,6 +70,7 @@ def _non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
         and tensor.dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16)
         and tensor.layout == torch.strided
         and tensor.numel()
+        and not tensor.is_meta
     ]
     if not tensors:
         return []

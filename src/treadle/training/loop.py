@@ -40,14 +40,15 @@ class Loop:
     def train(self) -> None:
         """Train until the run is over, or is told to stop."""
         first, began = self.at.step, time.perf_counter()
-        with self._displaying(), contextlib.closing(self.plan.train), contextlib.suppress(Interrupted):
-            self._call("on_start", self._place())
-            self.meter.start_clock()
-            while self._report():
-                for _ in range(self._steps_until_due()):
-                    if not self._advance():
-                        break
-        self._finish(self.at.step - first, time.perf_counter() - began)
+        with contextlib.closing(self.plan.train):
+            with self._displaying(), contextlib.suppress(Interrupted):
+                self._call("on_start", self._place())
+                self.meter.start_clock()
+                while self._report():
+                    for _ in range(self._steps_until_due()):
+                        if not self._advance():
+                            break
+            self._finish(self.at.step - first, time.perf_counter() - began)
 
     def _advance(self) -> bool:
         """Take the next window of batches, and make a step with it. Returns whether that was all that happened."""

@@ -1,0 +1,81 @@
+"""What must not grow: memory with steps, resume time with position, import time. python -m benchmarks.scale"""
+
+import contextlib
+import io
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+
+import treadle
+
+EXAMPLES, BATCH_SIZE = 800_000, 8  # an epoch of 100,000 steps, so that a replay would show
+EARLY, LATE = 10_000, 99_990
+REPEATS = 9
+
+
+class Probe:
+    """Notes the memory in use at some steps, and stops at others."""
+
+    def __init__(self, stops):
+        self.stops, self.memory = stops, {}
+
+    def on_step(self, trainer, record):
+        if record["step"] in (EARLY, 100_000):
+            self.memory[record["step"]] = psutil.Process().memory_info().rss / 2**20
+        if record["step"] in self.stops:
+            trainer.stop()
+
+
+def fit(run_dir, *stops):
+    """The probe of one call of `fit`, and the seconds that the call took."""
+    treadle.seed(0)
+    model, probe = nn.Linear(4, 2), Probe(stops)
+    data = treadle.data.Arrays(torch.randn(EXAMPLES, 4), torch.randint(2, (EXAMPLES,)))
+    trainer = treadle.Trainer(
+        model, torch.optim.AdamW(model.parameters(), fused=True), nn.CrossEntropyLoss(), device="cpu", callbacks=[probe]
+    )
+    began = time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()):
+        trainer.fit(
+            treadle.Loader(data, BATCH_SIZE, shuffle=True), epochs=2, steps=100_000, run_dir=run_dir, save_every=5000
+        )
+    return probe, time.perf_counter() - began
+
+
+def memory(folder):
+    used = fit(folder / "whole")[0].memory
+    print(f"Memory: {used[EARLY]:.1f} MiB at step {EARLY:,}, {used[100_000]:.1f} MiB at step 100,000")
+
+
+def resume_time(folder):
+    seconds = {10: [], LATE: []}
+    for step in seconds:
+        fit(folder / str(step), step)
+    for repeat in range(REPEATS):
+        for step, times in seconds.items():
+            times.append(fit(shutil.copytree(folder / str(step), folder / f"{step}-{repeat}"), step + 1)[1])
+    ratio = statistics.median(late / early for early, late in zip(*seconds.values(), strict=True))
+    early, late = (1000 * statistics.median(times) for times in seconds.values())
+    print(f"Resume, one step and a save: {early:.0f} ms from step 10, {late:.0f} ms from step {LATE:,} ({ratio:.2f}x)")
+
+
+def import_time():
+    code = "import time, torch; t = time.perf_counter(); import treadle; print(time.perf_counter() - t)"
+    seconds = statistics.median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(REPEATS))
+    print(f"import treadle, after import torch: {seconds:.3f} s (aim: under 0.15 s)")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        memory(Path(scratch))
+        resume_time(Path(scratch))
+    import_time()

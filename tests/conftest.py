@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+import treadle
+
+pytest.register_assert_rewrite("tests.helpers")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    treadle.seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.accelerator.is_available():
+        pytest.skip("needs an accelerator")

@@ -1,0 +1,175 @@
+"""Small jobs and comparisons that the tests share."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+import treadle
+
+ROOT = Path(__file__).parents[1]
+TIMINGS = ("examples_per_s", "data_wait")
+
+
+class Weight(nn.Module):
+    """`w * x`, whose gradient can be worked out by hand."""
+
+    def __init__(self, value=0.0):
+        super().__init__()
+        self.w = nn.Parameter(torch.tensor(float(value)))
+
+    def forward(self, x):
+        return self.w * x
+
+
+def mean_output(model, batch):
+    return model(batch).mean()
+
+
+def trainer_for(model, loss_fn=None, *, lr=1.0, optimizer=None, **options):
+    """A quiet Trainer on the CPU, with plain SGD and, unless told otherwise, the model's mean output as its loss."""
+    if loss_fn is None:
+        options.setdefault("step", mean_output)
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=lr)
+    return treadle.Trainer(model, optimizer, loss_fn, **{"device": "cpu", "progress": False} | options)
+
+
+def ones(count):
+    """Batches whose gradient under `Weight` is 1."""
+    return [torch.ones(1) for _ in range(count)]
+
+
+class Hooks:
+    """A callback made of functions."""
+
+    def __init__(self, **hooks):
+        vars(self).update(hooks)
+
+
+def stop_at(*steps, hook="on_step"):
+    return Hooks(**{hook: lambda trainer, record: record["step"] in steps and trainer.stop()})
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_at(*steps, hook="on_step"):
+    def crash(trainer, record):
+        if record["step"] in steps:
+            raise Crash
+
+    return Hooks(**{hook: crash})
+
+
+class Augmented(torch.utils.data.Dataset):
+    """Draws from all three global generators for each example, and notes which it has read."""
+
+    def __init__(self, size):
+        self.inputs = torch.randn(size, 4, generator=torch.Generator().manual_seed(size))
+        self.read = []
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        noise = torch.randn(4) + random.gauss(0, 1) + float(np.random.randn())
+        return self.inputs[index] + 0.1 * noise, int(self.inputs[index].sum() > 0)
+
+
+class Jitter(nn.Module):
+    def forward(self, x):
+        return x * (1 + 0.01 * (random.random() + np.random.randn()))
+
+
+def noisy_model():
+    return nn.Sequential(
+        nn.Linear(4, 8), nn.Unflatten(1, (2, 4)), nn.BatchNorm1d(2), nn.Flatten(), Jitter(), nn.Dropout(0.3),
+        nn.Linear(8, 2),
+    )  # fmt: skip
+
+
+def noisy_job(*, seed=0, size=10, batch_size=4, workers=0, lr=0.05, trainer=None, model=noisy_model, **fit):
+    """A job with randomness everywhere, and every kind of state."""
+    if seed is not None:
+        treadle.seed(seed)
+    model = model()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+    options = {
+        "scheduler": treadle.per_epoch(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)),
+        "metrics": {"accuracy": treadle.metrics.Accuracy()},
+        "ema": 0.5,
+    }
+    return treadle.Job(
+        trainer_for(model, nn.CrossEntropyLoss(), optimizer=optimizer, **options | (trainer or {})),
+        treadle.Loader(Augmented(size), batch_size, shuffle=True, num_workers=workers),
+        treadle.Loader(Augmented(5), 2),
+        **{"epochs": 3, "log_every": 2} | fit,
+    )
+
+
+def untimed(record):
+    return {name: value for name, value in record.items() if name not in TIMINGS}
+
+
+def outcome(trainer):
+    """All that two equal runs must agree on."""
+    return {
+        "model": trainer.model.state_dict(),
+        "optimizer": trainer.optimizer.state_dict(),
+        "history": untimed(trainer.history),
+    }
+
+
+def finished(job, **options):
+    job.fit(**options)
+    return outcome(job.trainer)
+
+
+def log_of(run_dir):
+    return [untimed(json.loads(line)) for line in Path(run_dir, "metrics.jsonl").read_text().splitlines()]
+
+
+def checkpoints(run_dir):
+    return sorted(Path(run_dir, "checkpoints").glob("step-*.pt"))
+
+
+def on_disk(run_dir):
+    """What a run left, less its timings."""
+    last = torch.load(checkpoints(run_dir)[-1], weights_only=True)
+    best = Path(run_dir, "best.pt")
+    return {
+        **{key: last[key] for key in ("model", "ema", "updates", "position", "best", "callbacks")},
+        "history": untimed(last["history"]),
+        "log": log_of(run_dir),
+        "best.pt": torch.load(best, weights_only=True) if best.exists() else None,
+    }
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_equal(actual, expected, where=""):
+    """Bit for bit, through any nesting."""
+    if isinstance(expected, dict):
+        assert set(actual) == set(expected), where
+        for key in expected:
+            assert_equal(actual[key], expected[key], f"{where}/{key}")
+    elif isinstance(expected, list | tuple):
+        assert len(actual) == len(expected), f"{where}: {actual} != {expected}"
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_equal(*pair, f"{where}/{index}")
+    elif isinstance(expected, torch.Tensor):
+        assert actual.dtype == expected.dtype, where
+        assert torch.equal(actual, expected), f"{where}: {actual} != {expected}"
+    else:
+        assert actual == expected, f"{where}: {actual} != {expected}"
+
+
+def next_draws():
+    return torch.rand(()).item(), random.random(), random.gauss(0, 1), np.random.rand(), np.random.randn()

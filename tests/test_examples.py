@@ -1,0 +1,60 @@
+"""The examples, and the code in the README and the docs."""
+
+import gzip
+import re
+import runpy
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import treadle
+from examples.fashion_mnist import DEBIAN_FOLDER, read_idx
+from tests.helpers import ROOT
+
+
+@pytest.mark.skipif(not DEBIAN_FOLDER.exists(), reason="needs Debian's dataset-fashion-mnist")
+def test_fashion_mnist_learns_from_a_few_real_images():
+    recipe = ROOT / "examples/fashion_mnist.py"
+    command = [
+        sys.executable,
+        "-m",
+        "treadle",
+        "train",
+        recipe,
+        "--limit",
+        "1500",
+        "--epochs",
+        "4",
+        "--batch-size",
+        "32",
+    ]
+    output = subprocess.check_output(command, text=True)
+    assert float(re.search(r"Test accuracy: (\S+)", output)[1]) > 0.75
+
+
+IDX = b"\0\0\x08\x02" + struct.pack(">II", 2, 3) + bytes(range(6))
+
+
+@pytest.mark.parametrize(("name", "content"), [("x.gz", gzip.compress(IDX, mtime=0)), ("x", IDX), ("x.gz", IDX)])
+def test_idx_files_are_read_compressed_or_not(name, content):
+    Path(name).write_bytes(content)
+    assert read_idx(Path(), "x").tolist() == [[0, 1, 2], [3, 4, 5]]
+
+
+@pytest.mark.parametrize("content", [None, b"", IDX[:-1], gzip.compress(IDX, mtime=0)[:-9], b"<html>Not found</html>"])
+def test_a_missing_or_damaged_idx_file_is_named(content):
+    if content is not None:
+        Path("x.gz").write_bytes(content)
+    with pytest.raises(treadle.DataError, match=r"x\.gz"):
+        read_idx(Path(), "x")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/training.md"])
+def test_a_pages_code_runs_and_learns(page):
+    """A block marked `python` runs after those above it; one marked `py` only shows a signature."""
+    Path("page.py").write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text("utf-8"))))
+    losses = runpy.run_path("page.py")["history"]["valid_loss"]
+    assert losses[-1] < losses[0]
