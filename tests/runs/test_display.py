@@ -48,7 +48,7 @@ def test_a_terminal_gets_a_live_bar_and_its_cursor_back():
     text = output.decode()
     assert process.returncode == 0
     assert re.search(r"(?s)━.*step [2-8]/9.*loss -\S+  lr 1  \S+ examples/s  data wait \d+%  \d+s left", text)
-    assert "train_[/red]:smile: 1.000" in text
+    assert re.search(r"train_loss  train_\[/red\]:smile:(?s:.*) 1 +9 +-4.000 +1.000", text)
     assert text.rfind("\x1b[?25h") > text.rfind("\x1b[?25l")
 
 

@@ -65,7 +65,8 @@ class Lines(Progress):
         self.due = time.perf_counter() + self.interval
 
     def _line(self, record: Record, note: str) -> str:
-        parts = [_out_of("step", record["step"], self._steps), *_results(record), *self._pace(record), note]
+        results = map(" ".join, _results(record).items())
+        parts = [_out_of("step", record["step"], self._steps), *results, *self._pace(record), note]
         return "  ".join(filter(None, parts))
 
     def _pace(self, record: Record) -> list[str]:
@@ -83,7 +84,7 @@ class Lines(Progress):
 
 
 class Bar(Lines):
-    """A live bar, with the rows above it. It is drawn from the loop: a thread would not be safe to fork."""
+    """A live bar, below a table of the rows. It is drawn from the loop: a thread would not be safe to fork."""
 
     interval = 0.2
 
@@ -92,6 +93,7 @@ class Bar(Lines):
         from rich.live import Live
 
         super().start(step, steps, epochs)
+        self._widths: dict[str, int] = {}  # of the table's columns
         console = Console(highlight=False, markup=False, emoji=False)
         self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stderr=_shows(sys.stderr))
         self._live.start()
@@ -106,14 +108,22 @@ class Bar(Lines):
         top = Table.grid(padding=(0, 2))
         bar = ProgressBar(total=self._steps, completed=record["step"], width=30)
         top.add_row(bar, Text(_out_of("step", record["step"], self._steps)), Text(activity, style="dim"))
-        losses = _results({"loss": record.get("train_loss")}, ("loss",))
+        losses = [f"loss {text}" for name, text in _results(record).items() if name == "train_loss"]
         figures = Text("  ".join([*losses, *self._pace(record)]), style="cyan")
         self._live.update(Group(top, figures), refresh=True)
         self._postpone()
 
     def row(self, row: Record, *, best: bool) -> None:
-        line = "  ".join([_out_of("epoch", row["epoch"], self._epochs), f"step {row['step']}", *_results(row)])
-        self._live.console.print(line + " *" * best, style="bold" if best else None, soft_wrap=True)
+        cells = {"epoch": str(row["epoch"]), "step": str(row["step"])} | _results(row)
+        widths = {name: max(len(name), 5 if name == "epoch" else 9) for name in cells}
+        write = self._live.console.print
+        if sum(widths.values()) + 2 * len(cells) + 4 > self._live.console.width:  # too wide for a table
+            line = "  ".join(f"{name} {cell}" for name, cell in cells.items())
+        else:
+            if widths != self._widths:
+                write("  ".join(name.rjust(width) for name, width in widths.items()), style="bold")
+            line, self._widths = "  ".join(cells[name].rjust(width) for name, width in widths.items()), widths
+        write(line + "  best" * best)
 
     def close(self) -> None:
         if hasattr(self, "_live"):
@@ -138,8 +148,8 @@ def _shows(stream: Any) -> bool:
     return hasattr(stream, "isatty") and bool(stream.isatty())
 
 
-def _results(record: Record, prefixes: tuple[str, ...] = ("train_", "valid_")) -> list[str]:
-    return [f"{k} {v:#.4g}" for k, v in record.items() if k.startswith(prefixes) and v is not None]
+def _results(record: Record) -> dict[str, str]:
+    return {k: f"{v:#.4g}" for k, v in record.items() if k.startswith(("train_", "valid_")) and v is not None}
 
 
 def _out_of(unit: str, done: int, total: int | None) -> str:
