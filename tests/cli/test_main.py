@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import treadle
 from tests.helpers import assert_equal, log_of, on_disk
 from treadle.cli.main import main
 
@@ -124,3 +125,12 @@ def test_importing_treadle_imports_nothing_heavy():
     added = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     packages = {name.partition(".")[0] for name in added if "cython" not in name}  # NumPy's runtime
     assert packages - sys.stdlib_module_names <= {"treadle", "numpy"}
+
+
+def test_a_recipe_that_seeds_itself_is_told_and_stays_deterministic():
+    Path("points.py").write_text(
+        RECIPE.replace("    model =", "    treadle.seed(3)\n    model =").replace("folder: Path | None", "name")
+    )
+    with pytest.warns(treadle.TreadleWarning, match="seed-overridden"):
+        assert run("train points.py --width 1 --seed 5 --deterministic --name first") == 0
+    assert (record("runs/points")["deterministic"], record("runs/points")["config"]["name"]) == (True, "first")

@@ -74,6 +74,7 @@ IMAGES = [torch.zeros(3, 4 + k, 6) for k in range(5)]
         ((torch.zeros(9, 4, 2), torch.zeros(4)), 4),
         ({"scale": torch.tensor(1.0), "x": torch.zeros(6)}, 6),
         (Frozen(torch.zeros(7), None), 7),
+        ([torch.zeros(4, k, 8) for k in (5, 6, 7)], 4),
         (Graph(), 6),
         (17, 1),
     ],

@@ -109,3 +109,20 @@ def test_an_index_out_of_range_is_an_error(loader):
 def test_wrong_arrays_are_refused(arrays, message):
     with pytest.raises(treadle.ConfigError, match=message):
         Arrays(*arrays)
+
+
+def test_a_subset_edited_between_epochs_is_followed():
+    subset = Subset(Arrays(torch.arange(10)), [0, 1])
+    loader = Loader(subset, 9)
+    list(loader)
+    subset.indices[:] = [7, 8, 9]
+    assert next(iter(loader))[0].tolist() == [7, 8, 9]
+
+
+def test_a_dataset_that_outgrows_the_copy_in_persistent_workers_is_an_error():
+    dataset = TensorDataset(torch.arange(2))
+    with Loader(dataset, 4, num_workers=1, persistent_workers=True) as loader:
+        list(loader)
+        dataset.tensors = (torch.arange(4),)
+        with pytest.raises(treadle.DataError, match="do not fit 2 examples"):
+            list(loader)

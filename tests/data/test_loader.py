@@ -178,6 +178,7 @@ def test_a_failing_example_is_an_error_and_leaves_no_worker(fault, workers, mess
     assert not workers_alive()
 
 
+@pytest.mark.filterwarnings("ignore:Got pickle error")
 def test_a_lambda_under_spawn_is_named():
     with pytest.raises(treadle.DataError, match=r"(?s)lambda.*top level"):
         list(Loader(range(4), num_workers=1, collate_fn=lambda x: x, multiprocessing_context="spawn"))
@@ -218,3 +219,9 @@ def test_an_empty_epoch_is_an_error(loader, cause):
 def test_wrong_arguments_are_named(options, name):
     with pytest.raises(treadle.ConfigError, match=name):
         Loader(**{"dataset": range(4)} | options)
+
+
+@pytest.mark.filterwarnings("ignore:Got pickle error")
+def test_auto_stays_in_this_process_if_workers_cannot_start():
+    loader = Loader(Slow(), num_workers="auto", collate_fn=lambda rows: rows[0][0], multiprocessing_context="spawn")
+    assert list(loader) == list(range(30))

@@ -250,3 +250,13 @@ def test_any_wrapping_resumes_any_other():
         for loaded, loading in enumerate(wrappers):
             fit(loading, 2, run_dir := shutil.copytree(f"saved{saved}", f"run{saved}{loaded}"))
             assert_equal(on_disk(run_dir), on_disk("reference"))
+
+
+def test_a_checkpoint_that_cannot_be_opened_is_not_taken_for_damaged():
+    noisy_job().fit(run_dir="run")
+    newest = checkpoints("run")[-1]
+    newest.unlink()
+    newest.symlink_to("/a/mount/that/is/down")
+    with pytest.raises(treadle.CheckpointError, match=r"cannot read .*step-00000009\.pt"):
+        noisy_job().fit(run_dir="run")
+    assert newest.is_symlink()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import random
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
+from transformers import get_linear_schedule_with_warmup
 
 import treadle
 from tests.data.datasets import Counting
@@ -118,9 +120,9 @@ def test_an_unreadable_example_costs_no_finished_step():
     assert_equal(finished(noisy_job(), run_dir="run"), finished(noisy_job()))
 
 
-def scheduled(make, *callbacks, lr=1.0, **options):
+def scheduled(make, *callbacks, lr=1.0, momentum=0):
     model = Weight()
-    optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=options.pop("momentum", 0))
+    optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=momentum)
     return trainer_for(model, optimizer=optimizer, scheduler=make(optimizer), callbacks=callbacks)
 
 
@@ -293,6 +295,18 @@ def test_another_model_cannot_be_accepted():
 VALUES = torch.arange(1000.0)
 
 
+class Own:
+    def __init__(self, rows):
+        self.x, self.reads = VALUES[rows], torch.zeros(len(rows))
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        self.reads[index] += 1
+        return (self.x[index],)
+
+
 class Folder:
     def __init__(self, root, names):
         self.samples = [(f"{root}/{name}.png", 0) for name in names]
@@ -309,6 +323,7 @@ class Folder:
     [
         lambda rows: Loader(Subset(TensorDataset(VALUES), rows), 400),
         lambda rows: Loader(TensorDataset(VALUES[rows]), 400),
+        lambda rows: Loader(Own(rows), 400),
         lambda rows: Loader(Folder(f"/mount{random.SystemRandom().random()}", rows), 400),
         lambda rows: DataLoader(TensorDataset(VALUES), 400, sampler=SubsetRandomSampler(rows)),
         lambda rows: [(part,) for part in VALUES[rows].split(400)],
@@ -447,3 +462,221 @@ def test_the_log_has_each_step_once_when_an_epochs_end_shows_late():
     trainer_for(Weight()).fit(Unsized(), ones(1), epochs=2, log_every=1, run_dir="run")
     lines = [(line["step"], line["train_loss"], line.get("valid_loss")) for line in log_of("run")]
     assert lines == [(1, 0, None), (2, -1, -2), (3, -2, None), (4, -3, -4)]
+
+
+class Wrapper:
+    """As tqdm is, or a class that moves batches."""
+
+    def __init__(self, loader, passes=1):
+        self.loader, self.passes = loader, passes
+
+    def __iter__(self):
+        for _ in range(self.passes):
+            yield from self.loader
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_wrapped_loader_resumes_exactly_reshuffles_and_validates_alike(passes):
+    def job(*callbacks):
+        job = noisy_job(trainer=calling(*callbacks))
+        job.train, job.valid = Wrapper(job.train, passes), Wrapper(job.valid)
+        return job
+
+    for step in (4, 7):
+        job(stop_at(step)).fit(run_dir="run")
+    reference = job()
+    assert_equal(finished(job(), run_dir="run"), finished(reference))
+    read = reference.train.loader.dataset.read
+    assert len({tuple(read[k : k + 10]) for k in range(0, len(read), 10)}) == 3 * passes
+    assert reference.trainer.evaluate(reference.valid)["loss"] == min(reference.trainer.history["valid_loss"])
+
+
+class Cursor(IterableDataset):
+    """Seven numbers an epoch, each larger than the last. It rewinds when told of an epoch, and at its end."""
+
+    def __init__(self):
+        self.at = self.total = 0
+
+    def set_epoch(self, epoch):
+        self.at = 0
+
+    def __iter__(self):
+        while self.at < 7:
+            self.at, self.total = self.at + 1, self.total + 1
+            yield torch.tensor(float(self.total))
+        self.at = 0
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("step", range(1, 8))
+@pytest.mark.parametrize("make", [Cursor, lambda: Loader(Cursor(), 2), lambda: Loader(Cursor(), 2, num_workers=1)])
+def test_a_streams_own_state_is_kept(make, step):
+    def run(*callbacks, **options):
+        trainer = trainer_for(Weight(), callbacks=callbacks)
+        valid = Loader(Cursor(), 7, batch_transform=torch.zeros_like)
+        return finished(treadle.Job(trainer, make(), valid, epochs=2, validate_every=3, best=None), **options)
+
+    run(stop_at(step), run_dir="run")
+    expected = -105 if make is Cursor else -(17.5 + 45.5)
+    assert run(run_dir="run")["model"]["w"] == run()["model"]["w"] == expected
+
+
+@pytest.mark.parametrize("same_trainer", [False, True])
+def test_what_a_callback_unfroze_or_added_to_the_optimizer_resumes(same_trainer):
+    def unfreeze(trainer, record):
+        if record["epoch"] == 1:
+            trainer.model[0].requires_grad_(True)
+            trainer.optimizer.add_param_group({"params": trainer.model[0].parameters(), "lr": 0.01})
+
+    def job(*callbacks):
+        treadle.seed(0)
+        model = noisy_model()
+        model[0].requires_grad_(False)
+        options = {"optimizer": torch.optim.Adam(model[1:].parameters()), "ema": 0.5}
+        trainer = trainer_for(
+            model, nn.CrossEntropyLoss(), callbacks=[Hooks(on_validation=unfreeze), *callbacks], **options
+        )
+        return treadle.Job(trainer, Loader(Augmented(10), 4), epochs=3)
+
+    (stopped := job(stop_at(5))).fit(run_dir="run")
+    assert_equal(finished(stopped if same_trainer else job(), run_dir="run"), finished(job()))
+
+
+def test_a_buffer_that_starts_as_none_resumes():
+    class Remembering(Weight):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("first", None)
+
+        def forward(self, x):
+            self.first = x if self.first is None else self.first
+            return super().forward(self.first)
+
+    trainer_for(Remembering()).fit([torch.ones(1), torch.zeros(1)], steps=1, run_dir="run")
+    trainer_for(model := Remembering()).fit([torch.ones(1), torch.zeros(1)], steps=2, run_dir="run")
+    assert model.w == -2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("kind", [torch.optim.NAdam, torch.optim.ASGD, torch.optim.Adagrad, torch.optim.RMSprop])
+def test_optimizer_state_keeps_its_own_precision(kind, dtype):
+    def run(steps, **options):
+        model = Weight(1).to(dtype)
+        return finished(
+            treadle.Job(trainer_for(model, optimizer=kind(model.parameters())), ones(2), steps=steps), **options
+        )
+
+    run(2, run_dir="run")
+    assert_equal(run(6, run_dir="run"), run(6))
+
+
+def test_a_refusal_touches_nothing_so_its_advice_works_on_the_same_trainer():
+    def decaying(length):
+        return scheduled(lambda optimizer: per_step(lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / length)))
+
+    decaying(4).fit(ones(1), steps=4, run_dir="run")
+    trainer = decaying(8)
+    with pytest.raises(treadle.ResumeError):
+        trainer.fit(ones(1), steps=8, run_dir="run")
+    assert trainer.model.w == 0
+    assert trainer.fit(ones(1), steps=8, run_dir="run", accept_changes=["schedule"])["lr"][4:] == [
+        0.5,
+        0.375,
+        0.25,
+        0.125,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda o, k: lr_scheduler.OneCycleLR(o, 1, total_steps=10, pct_start=k / 5), "pct_start"),
+        (lambda o, k: lr_scheduler.CyclicLR(o, 0.1, 1, step_size_up=k), "cycle"),
+        (lambda o, k: per_step(lr_scheduler.MultiStepLR(o, [k])), "milestones"),
+        (lambda o, k: per_step(get_linear_schedule_with_warmup(o, k, 10)), "num_warmup_steps"),
+    ],
+)
+def test_a_schedulers_changed_argument_is_refused(make, name):
+    scheduled(lambda optimizer: make(optimizer, 2), momentum=0.9).fit(ones(1), steps=1, run_dir="run")
+    with pytest.raises(treadle.ResumeError, match=f"schedule.{name}"):
+        scheduled(lambda optimizer: make(optimizer, 4), momentum=0.9).fit(ones(1), steps=9, run_dir="run")
+
+
+def test_a_rate_set_by_hand_after_a_scheduler_is_compared():
+    def fit(lr):
+        trainer = scheduled(halving)
+        trainer.optimizer.param_groups[0]["lr"] = lr
+        trainer.fit(ones(1), epochs=1, run_dir="run")
+
+    fit(0.1)
+    with pytest.raises(treadle.ResumeError, match=r"optimizer\.lr"):
+        fit(0.001)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "line"),
+    [
+        (nn.CrossEntropyLoss(torch.tensor([1.0, 50.0])), r"loss.weight: was \[1, 1\], is now \[1, 50\]"),
+        (nn.CrossEntropyLoss(), "loss.weight"),
+        (nn.CrossEntropyLoss(torch.ones(2), label_smoothing=0.1), "loss.label_smoothing"),
+        (nn.NLLLoss(torch.ones(2)), "loss.class"),
+    ],
+)
+def test_another_loss_is_refused_and_if_accepted_is_the_one_used(loss_fn, line):
+    scores, labels = torch.tensor([[1.0, 0], [1, 0]]), torch.tensor([0, 1])
+    expected = loss_fn(scores, labels).item()
+
+    def fit(loss_fn, **options):
+        return trainer_for(Weight(1), loss_fn, lr=0).fit(
+            [(scores, labels)], [(scores, labels)], run_dir="run", **options
+        )
+
+    fit(nn.CrossEntropyLoss(torch.ones(2)), epochs=1)
+    with pytest.raises(treadle.ResumeError, match=line):
+        fit(loss_fn, epochs=2)
+    assert fit(loss_fn, epochs=2, accept_changes=["loss"])["valid_loss"][-1] == pytest.approx(expected)
+
+
+def test_accepting_a_change_to_a_finished_run_changes_nothing_on_disk():
+    noisy_job().fit(run_dir="run")
+    before = files_in("run")
+    noisy_job(lr=0.5).fit(run_dir="run", accept_changes=["lr"])
+    assert files_in("run") == before
+
+
+def test_a_plateau_forgets_the_scores_of_another_validation_set():
+    def fit(valid, epochs):
+        trainer = scheduled(lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, patience=0))
+        return trainer.fit(ones(1), [torch.tensor([valid])], epochs=epochs, run_dir="run", accept_changes=["valid"])
+
+    fit(100.0, 1)
+    assert fit(1.0, 4)["lr"] == [1, 1, 1, 1]
+
+
+def test_a_closing_row_that_is_the_best_does_not_move_patience():
+    def fit(steps):
+        trainer = trainer_for(Weight(), eval_step=lambda model, _: torch.tensor(-9.0) if model.w == -3 else model.w)
+        return trainer.fit(ones(2), ones(1), steps=steps, best=Best(patience=1), run_dir="run")["step"]
+
+    assert (fit(3), fit(8)) == ([2, 3], [2, 3, 4, 6, 8])
+
+
+def test_a_fit_that_failed_before_its_first_step_can_be_tried_again():
+    job = noisy_job()
+    job.train.dataset.read = None
+    with pytest.raises(treadle.DataError):
+        job.fit(run_dir="run")
+    job.train.dataset.read = []
+    assert_equal(finished(job, run_dir="run"), finished(noisy_job()))
+
+
+def test_a_pause_before_the_first_row_and_a_change_of_folder_do_no_harm(tmp_path):
+    Path("elsewhere").mkdir()
+    callbacks = Hooks(on_start=lambda *_: os.chdir("elsewhere")), stop_at(1)
+    assert noisy_job(trainer=calling(*callbacks)).fit(run_dir="run")["step"] == []
+    assert checkpoints(tmp_path / "run")[0].name == "step-00000001.pt"

@@ -427,6 +427,7 @@ def test_wrong_trainer_arguments_are_named(options, message):
         ({"accept_changes": True}, "accept_changes"),
         ({"train": Arrays(VALUES)}, r"train .*Loader\(dataset"),
         ({"train": (VALUES, VALUES)}, "Arrays"),
+        ({"valid": [Loader(VALUES), Loader(VALUES)]}, "by name"),
         ({"valid": {"a": 3}}, r'valid\["a"\]'),
         ({"train": iter(ones(9)), "valid": ones(1), "steps": 3}, "validate_every"),
         ({"train": Loader(VALUES, sampler=DistributedSampler(VALUES, 2, 0))}, "DistributedSampler"),
@@ -508,3 +509,46 @@ def test_a_deterministic_run_resumes_exactly_on_an_accelerator(precision):
     job(stop_at(4)).fit(run_dir="run")
     assert_equal(finished(job(), run_dir="run"), finished(job()))
     assert torch.load("run/best.pt", weights_only=True)["model"]["0.weight"].is_cpu
+
+
+def test_a_models_own_train_method_takes_effect():
+    class FrozenNorm(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)[0].eval()
+            return self
+
+    model = FrozenNorm(nn.BatchNorm1d(2), nn.BatchNorm1d(2))
+    trainer_for(model).fit([torch.randn(4, 2)], [torch.randn(4, 2)], epochs=2, best=None)
+    assert [int(norm.num_batches_tracked) for norm in model] == [0, 2]
+
+
+@pytest.mark.parametrize(("fine_tune", "tracked"), [(True, 1), (False, 0)])
+def test_a_pretrained_model_with_a_new_head_is_switched_unless_only_the_head_trains(fine_tune, tracked):
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Identity()).eval()
+    model[1] = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD((model if fine_tune else model[1]).parameters())
+    trainer_for(model, optimizer=optimizer).fit([torch.randn(4, 2)], epochs=1)
+    assert model[0].num_batches_tracked == tracked
+
+
+def test_a_callback_that_leaves_the_model_in_eval_mode_changes_nothing():
+    sampler = Hooks(on_validation=lambda trainer, _: trainer.model.eval())
+    assert_equal(finished(noisy_job(trainer={"callbacks": [sampler]})), finished(noisy_job()))
+
+
+def test_the_averaged_weights_can_be_had_without_validation():
+    trainer = trainer_for(Weight(), ema=0.5)
+    trainer.fit([tensor([-1.0])], epochs=3)
+    with trainer.averaged():
+        assert trainer.model.w == 2.125
+    assert trainer.model.w == 3
+
+
+def test_accuracy_follows_the_losss_padding_and_logits():
+    def accuracy(loss_fn, *batch):
+        return trainer_for(Weight(1), loss_fn, metrics={"a": Accuracy()}).evaluate([batch])["a"]
+
+    assert accuracy(nn.CrossEntropyLoss(ignore_index=0), tensor([[0.0, 1], [0, 1]]), tensor([1, 0])) == 1
+    assert accuracy(nn.BCEWithLogitsLoss(), tensor([0.1, 0.4]), torch.ones(2)) == 1
+    with pytest.raises(treadle.ConfigError, match="MAE"):
+        accuracy(nn.MSELoss(), tensor([0.1, 0.4]), tensor([0.1, 0.4]))

@@ -210,10 +210,12 @@ def test_skipping_leaves_all_as_if_the_batch_had_not_been(bad):
 
 
 @pytest.mark.filterwarnings("ignore::treadle.TreadleWarning")
-@pytest.mark.parametrize("batches", [[tensor([NAN])], [tensor([NAN])] * 3, iter(lambda: tensor([NAN]), None)])
+@pytest.mark.parametrize(
+    "batches", [[tensor([NAN])], [tensor([NAN])] * 3, iter([tensor([NAN])] * 3), iter(lambda: tensor([NAN]), None)]
+)
 def test_endless_skipping_is_an_error(batches):
     with pytest.raises(treadle.NonFiniteError, match="in a row"):
-        trainer_for(Weight(), on_nonfinite="skip").fit(batches, steps=2)
+        trainer_for(Weight(), on_nonfinite="skip").fit(batches, epochs=1)
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -303,3 +305,33 @@ def test_an_optimizers_draws_depend_on_the_step_and_not_on_the_batches_in_it():
 
     assert draws(1) == draws(2)
     assert len(set(draws(1))) == 3
+
+
+class Focal(nn.CrossEntropyLoss):
+    def forward(self, preds, targets):
+        return super().forward(preds, targets.long()).square().mean()
+
+
+class PerExample(nn.CrossEntropyLoss):
+    def forward(self, preds, targets):
+        return super().forward(preds, targets.long()) / (len(targets) if self.reduction == "sum" else 1)
+
+
+@pytest.mark.parametrize("loss_fn", [Focal(reduction="none"), PerExample(reduction="sum"), PerExample()])
+def test_a_subclass_that_reduces_in_its_own_way_is_a_mean_over_examples(loss_fn):
+    scores, labels = torch.randn(5, 3), tensor([0.0, 1, 2, 1, 0])
+    measured = trainer_for(Weight(1), loss_fn).evaluate(Loader(Arrays(scores, labels), 4))
+    assert measured["loss"] == pytest.approx(loss_fn(scores, labels).item())
+
+
+def test_padding_that_a_users_loss_hides_is_pointed_out_once():
+    trainer = trainer_for(Weight(1), lambda preds, targets: F.cross_entropy(preds.flatten(0, 1), targets.flatten()))
+    with pytest.warns(treadle.TreadleWarning, match="uncounted-padding") as caught:
+        trainer.fit([(torch.randn(1, 2, 3), tensor([[1, -100]]))], epochs=2)
+    assert len(caught) == 1
+
+
+def test_three_stacked_fields_are_not_taken_for_three_images():
+    values = tensor([0.0, 0, 0, 0, 10]).view(5, 1, 1)
+    loader = DataLoader(Arrays(values, values.expand(5, 2, 1), values), batch_sampler=[[0, 1, 2, 3], [4]])
+    assert trainer_for(Weight(1), step=lambda model, batch: model(batch[0]).mean()).evaluate(loader) == {"loss": 2}

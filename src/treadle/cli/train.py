@@ -1,6 +1,5 @@
 """`treadle train`: a recipe's settings as flags, beside the command's own."""
 
-import argparse
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -20,9 +19,7 @@ def _flag(name: str, kind: Any, default: object, metavar: str | None, text: str)
 
 def train(load: Callable[[], Build], arguments: list[str], name: str, command: str) -> None:
     """Train the recipe that `load` gives, in `runs/<name>` unless it or a flag says otherwise."""
-    early = argparse.ArgumentParser(command, add_help=False, allow_abbrev=False)
-    early.add_argument("--seed", type=int, default=0)
-    seeds.seed(early.parse_known_args(arguments)[0].seed)  # for what the recipe draws as it is imported
+    seeds.seed(0)  # for what the recipe draws as it is imported, before its flags are known
     build = load()
     own = [
         _flag("seed", int, 0, "N", "The seed of the run. (default: 0)"),

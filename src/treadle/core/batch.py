@@ -105,9 +105,10 @@ def _lists_examples(items: Sequence[Any]) -> bool:
     if isinstance(items, tuple):
         return False
     if all(isinstance(item, Tensor) for item in items):
-        # Fields agree on their first dimension. So do images, on their channels, but fields are rarely
-        # three or more tensors that all have an image's dimensions.
-        images = len(items) > 2 and all(item.ndim == 3 for item in items)
+        # Fields agree on their first dimension. So do images, on their channels; those are listed, not
+        # stacked, because their sizes differ.
+        alike = all(item.ndim == 3 and len(item) in (1, 3) and item.dtype == items[0].dtype for item in items)
+        images = alike and len(items) > 2 and len({item.shape for item in items}) > 1
         return images or len({len(item) for item in items if item.ndim}) != 1
     return len(items) > 2 and len({type(item) for item in items}) == 1
 

@@ -2,12 +2,15 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from treadle.core.errors import warn
+from treadle.core.device import device_of
+from treadle.core.errors import CheckpointError, warn
+
+Modes = list[tuple[nn.Module, bool]]
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -39,18 +42,49 @@ def bare_state(model: nn.Module) -> dict[str, Any]:
 
 def load_bare_state(model: nn.Module, state: Mapping[str, Any]) -> None:
     """Load, strictly, what `bare_state` gave, however either model was wrapped."""
+    for path, part in model.named_modules():  # a buffer that starts as None may have been filled since
+        for name in [name for name, buffer in part._buffers.items() if buffer is None]:
+            if (saved := state.get(bare_name(model, f"{path}.{name}".lstrip(".")))) is not None:
+                setattr(part, name, saved.to(device_of(model), copy=True))
     live = model.state_dict()
     names = {bare_name(model, name): name for name in live}
     renamed: Any = OrderedDict((names.get(name, name), value) for name, value in state.items())
     renamed._metadata = getattr(live, "_metadata", {})
-    model.load_state_dict(renamed)
+    try:
+        model.load_state_dict(renamed)
+    except RuntimeError as error:
+        raise CheckpointError(
+            f"the saved weights do not fit the model, whose tensors change as it trains: {error}\n"
+            "Give them their final shapes before fit, or keep them with get_extra_state and set_extra_state."
+        ) from error
 
 
-def start_training(model: nn.Module) -> None:
-    """Switch a model that is wholly in eval mode, as pretrained ones come. Respect a mixed one."""
-    parts = unwrapped(model).modules()
-    if not any(part.training for part in parts if _wrapped_child(part) is None):
-        model.train()
+def start_training(model: nn.Module, optimized: Iterable[Tensor]) -> None:
+    """Call `model.train()`, but leave in eval mode the parts that the user put there.
+
+    A model that is itself in eval mode, as pretrained ones come, is switched whole, also if it has a new head.
+    It is left as it is only if some part is in training mode and none in eval mode is trained: a linear probe.
+    """
+    resting = {part for part in model.modules() if not part.training}
+    if unwrapped(model) in resting:
+        trained = {id(parameter) for parameter in optimized if parameter.requires_grad}
+        mixed = any(part.training and _wrapped_child(part) is None for part in model.modules())
+        if mixed and not any(id(p) in trained for part in resting for p in part.parameters(recurse=False)):
+            return
+        resting = set()
+    model.train()  # a model may override it, to keep its BatchNorm frozen
+    if resting:
+        set_modes([(part, part.training and part not in resting) for part in model.modules()])
+
+
+def modes_of(*models: nn.Module) -> Modes:
+    return [(part, part.training) for model in models for part in model.modules()]
+
+
+def set_modes(modes: Modes) -> None:
+    for part, training in modes:  # parents first, and through `train`, which a module may override
+        if part.training != training:
+            part.train(training)
 
 
 def warn_of_idle_dropout(model: nn.Module) -> None:
@@ -71,15 +105,13 @@ def warn_of_idle_dropout(model: nn.Module) -> None:
 @contextlib.contextmanager
 def eval_mode(*models: nn.Module) -> Iterator[None]:
     """Put models in eval mode, then give each of their parts the mode that it had."""
-    modes = [(part, part.training) for model in models for part in model.modules()]
+    modes = modes_of(*models)
     for model in models:
         model.eval()
     try:
         yield
     finally:
-        for part, training in modes:  # parents first, and through `train`, which a module may override
-            if part.training != training:
-                part.train(training)
+        set_modes(modes)
 
 
 def _wrapped_child(module: nn.Module) -> str | None:

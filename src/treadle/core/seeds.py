@@ -60,12 +60,18 @@ def seed(seed: int, *, deterministic: bool = False) -> None:
     Call it before building the model and the loaders. `deterministic=True` also makes torch choose
     deterministic kernels, which an accelerator needs to repeat bit for bit, and which are slower.
     """
-    global _declared, _made_deterministic
+    global _declared
     _declared = checked_seed(seed)
     reseed(_declared, Stream.SCRIPT)
     # Torch gets the seed as it is, so a model starts as it would after torch.manual_seed. Its CPU
     # generator reads only 32 bits, so a larger seed goes in hashed.
     torch.manual_seed(_declared if _declared < 2**32 else derive(_declared, Stream.SCRIPT)[0])
+    choose_kernels(deterministic)
+
+
+def choose_kernels(deterministic: bool) -> None:
+    """Make torch use only deterministic kernels, or undo that."""
+    global _made_deterministic
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.benchmark = False

@@ -1,5 +1,6 @@
 """Data held in arrays, which gives a whole batch in one operation a field."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -62,7 +63,7 @@ def reads_as(dataset: Any, base: type) -> bool:
     """Whether the dataset is a `base` that has not changed how examples are read."""
     return isinstance(dataset, base) and all(
         getattr(type(dataset), method, None) is getattr(base, method, None)
-        for method in ("__getitem__", "__getitems__")
+        for method in ("__getitem__", "__getitems__", "__len__")
     )
 
 
@@ -73,14 +74,10 @@ def arrays_of(dataset: Arrays | TensorDataset) -> Sequence[Array]:
 
 class _ArrayRows:
     def __init__(self, dataset: Arrays | TensorDataset) -> None:
-        self.dataset = dataset
         self.names = dataset.names if isinstance(dataset, Arrays) else ()
-        self.attribute = "arrays" if isinstance(dataset, Arrays) else "tensors"
-        self.arrays: Sequence[Array] = ()
+        self.gathers = [Gather(array) for array in arrays_of(dataset)]
 
     def __call__(self, rows: Rows) -> Any:
-        if (arrays := getattr(self.dataset, self.attribute)) is not self.arrays:  # the first call, or a swap
-            self.arrays, self.gathers = arrays, [Gather(array) for array in arrays]
         fields = [gather(rows) for gather in self.gathers]
         return dict(zip(self.names, fields, strict=True)) if self.names else fields
 
@@ -88,12 +85,12 @@ class _ArrayRows:
 class _SubsetRows:
     def __init__(self, inner: Callable[[Rows], Any], subset: Subset[Any]) -> None:
         self.inner, self.subset = inner, subset
-        self.indices: object = None
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        return as_rows(self.subset.indices, len(self.subset.dataset))  # type: ignore[arg-type]
 
     def __call__(self, rows: Rows) -> Any:
-        if self.indices is not self.subset.indices:  # the first call, or the user swapped them
-            self.indices = self.subset.indices
-            self.rows = as_rows(self.subset.indices, len(self.subset.dataset))  # type: ignore[arg-type]
         return self.inner(self.rows[rows])
 
 

@@ -1,5 +1,7 @@
 """One way for the Trainer to read any data: start at a position, and take batches with their counts."""
 
+import contextvars
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,6 +16,7 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    default_collate,
 )
 
 from treadle.core.batch import count_examples
@@ -21,7 +24,7 @@ from treadle.core.errors import ConfigError, DataError, warn
 from treadle.core.seeds import Stream, reseed
 from treadle.data.fetch import Counted
 from treadle.data.fingerprint import fingerprint, length_of, sampler_fingerprint
-from treadle.data.loader import Batches, Loader, why_empty
+from treadle.data.loader import WRAPPED_EPOCH, Batches, Loader, has_state, why_empty
 from treadle.data.order import generators_of, samplers_within
 
 
@@ -40,7 +43,7 @@ class Feed:
         self._batches: Batches | None = None
         self._peeked: list[Counted] = []
         self._taken = 0
-        self._stateful = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+        self._stateful = data if has_state(data) else None  # what keeps the position, if anything does
         self._samplers = _samplers(data)
         self._generators = generators_of(data, *self._samplers)
         self._generator_states: list[torch.Tensor] = []
@@ -53,7 +56,7 @@ class Feed:
     @property
     def survives_failure(self) -> bool:
         """Whether `state_dict` still describes the last whole step after `take` has failed."""
-        return not self._stateful
+        return self._stateful is None
 
     def seed_or(self, default: int) -> int:
         """The data's own seed, if it has one."""
@@ -76,8 +79,8 @@ class Feed:
         window += itertools.islice(self._batches, count - len(window))
         self._taken += len(window)
         ended = len(window) < count
-        if not ended and self._taken == self.length:  # look, since a length can be wrong
-            self._saved_before_peek = self.data.state_dict() if self._stateful else None
+        if not ended and self._may_have_ended(window):
+            self._saved_before_peek = None if self._stateful is None else self._stateful.state_dict()
             self._peeked = list(itertools.islice(self._batches, 1))
             ended = not self._peeked
         if ended:
@@ -121,31 +124,49 @@ class Feed:
             return dict(self._resumed)
         # A replay starts at the epoch's beginning, so it needs private generators as they were there.
         states = self._generator_states if self.is_open else [each.get_state() for each in self._generators]
-        if not self._stateful:
+        if self._stateful is None:
             return {"generators": states}
         return {
             "generators": states,
-            "own": self._saved_before_peek if self._peeked else self.data.state_dict(),
+            "own": self._saved_before_peek if self._peeked else self._stateful.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._resumed = state
 
     def _read(self, seed: int, epoch: int, start: int, ahead: int, pin: bool) -> Batches:
-        first = self._restore(epoch, start)
+        def announce() -> None:
+            reseed(seed, Stream.ORDER, epoch)
+            for listener in (self.data, *self._samplers):
+                if hasattr(listener, "set_epoch"):
+                    listener.set_epoch(epoch)
+
+        first = self._resume(epoch, start, announce)
         self._generator_states = [generator.get_state() for generator in self._generators]
-        reseed(seed, Stream.ORDER, epoch)
-        for listener in (self.data, *self._samplers):
-            if hasattr(listener, "set_epoch"):
-                listener.set_epoch(epoch)
         return self._replayed(seed, epoch, first, start)
 
+    def _may_have_ended(self, window: list[Counted]) -> bool:
+        """Whether to look for another batch at once. A length is only a claim."""
+        return self._taken == self.length
+
+    def _resume(self, epoch: int, start: int, announce: Callable[[], None]) -> int:
+        """`_restore`, and call `set_epoch`, in the order in which the state was saved: that may rewind the data."""
+        within = start > 0 and self._stateful is not None
+        if within:
+            announce()
+        first = self._restore(epoch, start)
+        if not within:
+            announce()
+        return first
+
     def _replayed(self, seed: int, epoch: int, first: int, start: int) -> Batches:
-        batches, examples_in = iter(self.data), _counter(self.data)
+        scope, examples_in = contextvars.copy_context(), _counter(self.data)
+        scope.run(WRAPPED_EPOCH.set, epoch if self._stateful is None else None)
+        batches = scope.run(iter, self.data)
         for number in itertools.count(first):
             reseed(seed, Stream.LOAD, epoch, number)
             try:
-                batch = next(batches)
+                batch = scope.run(next, batches)
             except StopIteration:
                 if number < start:
                     raise DataError(
@@ -170,20 +191,20 @@ class Feed:
             )
         for generator, saved in zip(self._generators, state.get("generators", ()), strict=False):
             generator.set_state(saved)
-        if not (self._stateful and "own" in state):
+        if self._stateful is None or "own" not in state:
             return 0
-        self.data.load_state_dict(state["own"])
+        self._stateful.load_state_dict(state["own"])
         return start
 
 
 class LoaderFeed(Feed):
-    """A Loader, which has no state beyond the position and seeks to it."""
+    """A Loader, which seeks to the position. Only an iterable dataset in it can have state."""
 
     data: Loader
 
     def __init__(self, data: Loader, name: str) -> None:
         super().__init__(data, name)
-        self._stateful, self._generators = False, []
+        self._stateful, self._generators = data.dataset if data._streams_with_state() else None, []
 
     def seed_or(self, default: int) -> int:
         return self.data.seed
@@ -201,9 +222,17 @@ class LoaderFeed(Feed):
         }
 
     def _read(self, seed: int, epoch: int, start: int, ahead: int, pin: bool) -> Batches:
-        length, batches = self.data._read(seed, epoch, start, ahead=ahead, pin=pin)
+        announce = functools.partial(self.data._fetcher.announce, seed, epoch)
+        first = 0 if self._stateful is None else self._resume(epoch, start, announce)
+        length, batches = self.data._read(seed, epoch, start, first=first, ahead=ahead, pin=pin)
         self.length = self.length if length is None else length
         return batches
+
+    def _may_have_ended(self, window: list[Counted]) -> bool:
+        # A short batch has run a stream to its end, so its state may already be that of the next epoch.
+        return self._taken == self.length or (
+            self._stateful is not None and window[-1][1] < (self.data.batch_size or 0)
+        )
 
 
 def feed_for(data: Any, name: str) -> Feed:
@@ -221,6 +250,10 @@ def feed_for(data: Any, name: str) -> Feed:
 
 def check_batches(data: Any, name: str) -> None:
     """Refuse what is not an iterable of batches."""
+    if isinstance(data, list | tuple) and any(isinstance(item, Loader | DataLoader) for item in data[:1]):
+        raise ConfigError(
+            f'{name} is a list of loaders. Only valid takes several, by name: {{"a": one, "b": another}}.'
+        )
     examples = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
     arrays = isinstance(data, torch.Tensor | np.ndarray) or (
         type(data) is tuple and len(data) == 2 and all(hasattr(part, "shape") for part in data)
@@ -267,15 +300,15 @@ def _as_loader(stock: DataLoader[Any]) -> Loader:
 
 
 def _samplers(data: Any) -> list[Any]:
-    holder = data._order if isinstance(data, Loader) else data
     if not isinstance(data, Loader | DataLoader):
         return []
-    return samplers_within(holder.sampler if holder.batch_sampler is None else holder.batch_sampler)
+    return samplers_within(data.sampler if data.batch_sampler is None else data.batch_sampler)
 
 
 def _counter(data: Any) -> Callable[[int, Any], int]:
     """How to count a batch: from a stock DataLoader's arguments if they settle it, else by looking."""
     sampler = data.batch_sampler if isinstance(data, DataLoader) and data.in_order else None
     if type(sampler) is not BatchSampler or (examples := length_of(sampler.sampler)) is None:
-        return lambda _, batch: count_examples(batch)
+        stacked = isinstance(data, DataLoader) and data.collate_fn is default_collate  # so a list holds fields
+        return lambda _, batch: count_examples(tuple(batch) if stacked and type(batch) is list else batch)
     return lambda number, _: min(sampler.batch_size, examples - number * sampler.batch_size)

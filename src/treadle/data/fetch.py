@@ -18,7 +18,7 @@ from treadle.data.order import Indices
 
 Counted = tuple[Any, int]  # a batch, and the number of examples in it
 
-_told: tuple[object, int] | None = None  # who last called `set_epoch` in this process, and with what
+_told: dict[int, tuple[object, int]] = {}  # for each dataset, who last called its `set_epoch`, and with what
 
 
 class Fetcher:
@@ -37,15 +37,19 @@ class Fetcher:
         self.batch_transform = batch_transform
         self._listeners = _epoch_listeners(dataset)
         self._token = object()
-        self._gather = whole_batches(dataset) if batched and self.collate_fn is default_collate else None
-        self.runs_user_code = self._gather is None or batch_transform is not None or bool(self._listeners)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Look at the dataset again: between epochs, users edit a subset's indices and swap tensors."""
+        self._gather = whole_batches(self.dataset) if self.batched and self.collate_fn is default_collate else None
+        self.runs_user_code = self._gather is None or self.batch_transform is not None or bool(self._listeners)
 
     def fetch(self, seed: int, epoch: int, number: int, indices: Indices) -> Counted:
         """Batch `number` of an epoch. The global generators are the caller's to preserve."""
         if not self.runs_user_code:  # so nothing can draw
             return self._whole(indices), len(indices)
         with _one_thread():
-            self._announce(seed, epoch)
+            self.announce(seed, epoch)
             reseed(seed, Stream.LOAD, epoch, number)
             if not self.batched:
                 batch = self._transformed(self._collated(self._example(indices), number), number)
@@ -53,12 +57,12 @@ class Fetcher:
             batch = self._whole(indices) if self._gather else self._collated(self._examples(indices), number)
             return self._transformed(batch, number), len(indices)
 
-    def stream(self, seed: int, epoch: int, size: int | None, drop_last: bool) -> Iterator[Counted]:
-        """The batches of an iterable dataset, from the start of an epoch."""
+    def stream(self, seed: int, epoch: int, size: int | None, drop_last: bool, first: int = 0) -> Iterator[Counted]:
+        """The batches of an iterable dataset, which is about to give batch `first` of an epoch."""
         source = None
-        for number in itertools.count():
+        for number in itertools.count(first):
             with _one_thread():
-                self._announce(seed, epoch)
+                self.announce(seed, epoch)
                 reseed(seed, Stream.LOAD, epoch, number)
                 try:
                     source = iter(self.dataset) if source is None else source
@@ -70,15 +74,16 @@ class Fetcher:
                 batch = self._collated(examples if self.batched else examples[0], number)
                 batch = self._transformed(batch, number)
             yield batch, len(examples) if self.batched else count_examples(batch)
+            if len(examples) < (size or 1):
+                return
 
-    def _announce(self, seed: int, epoch: int) -> None:
+    def announce(self, seed: int, epoch: int) -> None:
         """Call `set_epoch` once an epoch, and again if another loader may have changed it meanwhile."""
-        global _told
-        if self._listeners and _told != (self._token, epoch):
-            reseed(seed, Stream.ORDER, epoch, 1)  # every process must draw alike in there
-            for listener in self._listeners:
+        for listener in self._listeners:
+            if _told.get(id(listener)) != (self._token, epoch):
+                reseed(seed, Stream.ORDER, epoch, 1)  # every process must draw alike in there
                 listener.set_epoch(epoch)
-            _told = (self._token, epoch)
+                _told[id(listener)] = (self._token, epoch)
 
     def _whole(self, indices: Indices) -> Any:
         assert self._gather is not None

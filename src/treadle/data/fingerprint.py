@@ -34,19 +34,21 @@ def fingerprint(dataset: Any) -> dict[str, Any]:
                 visit(part)
         elif isinstance(data, Arrays | TensorDataset | Tensor | np.ndarray | list | tuple):
             for array in arrays_of(data) if isinstance(data, Arrays | TensorDataset) else [data]:
-                for row in _spread(len(array), _SAMPLED_ROWS):
-                    add("values", _value_bytes(array[row]))
-        elif (files := _files(data)) is not None:
-            add("files", files)
+                add("values", b"".join(_sampled_rows(array)))
+        else:
+            if (files := _files(data)) is not None:
+                add("files", files)
+            for name, rows in _arrays_in(data).items():
+                add(f"values.{name}", rows)
 
     visit(dataset)
     return {"length": length_of(dataset)} | {kind: digest.hexdigest() for kind, digest in digests.items()}
 
 
 def sampler_fingerprint(sampler: Any) -> str:
-    """The class of a sampler, and a digest of the indices that it is limited to."""
+    """The class of a sampler, its number of draws, and a digest of the indices that it is limited to."""
     indices = sampler if isinstance(sampler, Sequence | np.ndarray) else getattr(sampler, "indices", None)
-    name = type(sampler).__name__
+    name = f"{type(sampler).__name__} {getattr(sampler, 'num_samples', '')}".strip()
     return name if indices is None else f"{name} {blake2b(_index_bytes(indices), digest_size=6).hexdigest()}"
 
 
@@ -56,6 +58,22 @@ def length_of(data: Any) -> int | None:
         return len(data)
     except (TypeError, NotImplementedError):
         return None
+
+
+def _sampled_rows(array: Any) -> list[bytes]:
+    return [_value_bytes(array[row]) for row in _spread(len(array), _SAMPLED_ROWS)]
+
+
+def _arrays_in(dataset: Any) -> dict[str, bytes]:
+    """Samples of a user's attributes that have a row for each example, without blank caches and counters."""
+    found, length = {}, length_of(dataset)
+    for name, value in getattr(dataset, "__dict__", {}).items():
+        is_array = type(value) in (Tensor, np.ndarray) or (type(value) in (list, range) and name == "indices")
+        if is_array and length and length_of(value) == length and not name.startswith("_"):
+            rows = _sampled_rows(value)
+            if len(set(rows)) > 1:
+                found[name] = b"".join(rows)
+    return found
 
 
 def _spread(length: int, most: int) -> list[int]:

@@ -7,6 +7,7 @@ import itertools
 import multiprocessing
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, Literal, Self
 
 import torch
@@ -18,9 +19,13 @@ from treadle.core.seeds import checked_seed, preserved_generators
 from treadle.data.fetch import Counted, Fetcher
 from treadle.data.fingerprint import length_of
 from treadle.data.order import Order
-from treadle.data.workers import Streamed, Task, Tasks, WorkerOptions, Workers, usable_cores
+from treadle.data.workers import Streamed, Task, Tasks, Unsendable, WorkerOptions, Workers, usable_cores
 
 Batches = Generator[Counted, None, None]
+
+# The run's epoch, while `fit` reads an iterable that may have Loaders inside, as `tqdm(loader)` has. Their own count of
+# epochs would not survive a resume, so each pass takes its seed from torch's generator, which `fit` has seeded.
+WRAPPED_EPOCH: ContextVar[int | None] = ContextVar("wrapped_epoch", default=None)
 
 # With num_workers="auto", workers start once loading has cost this much in all, and this much a batch.
 _AUTO_SECONDS, _AUTO_SECONDS_A_BATCH, _AUTO_MOST_WORKERS = 1.0, 0.005, 8
@@ -72,7 +77,7 @@ class Loader:
             num_workers=0,
             prefetch_factor=2 if prefetch_factor is None else whole_number("prefetch_factor", prefetch_factor),
             persistent_workers=persistent_workers,
-            pin_memory=pin_memory and torch.accelerator.is_available(),
+            pin_memory=pin_memory and torch.accelerator.is_available() and not torch.backends.mps.is_available(),
             timeout=real_number("timeout", timeout, "a number of seconds, or 0 for none"),
             worker_init_fn=worker_init_fn,
             multiprocessing_context=_checked_context(multiprocessing_context),
@@ -98,6 +103,18 @@ class Loader:
     @property
     def drop_last(self) -> bool:
         return self._order.drop_last
+
+    @property
+    def sampler(self) -> Any:
+        return self._order.sampler
+
+    @property
+    def batch_sampler(self) -> Any:
+        return self._order.batch_sampler
+
+    @property
+    def collate_fn(self) -> Callable[[Any], Any]:
+        return self._fetcher.collate_fn
 
     @property
     def seed(self) -> int:
@@ -157,6 +174,9 @@ class Loader:
 
     def _next_epoch(self) -> Batches:
         """Move on to the next epoch now, and return its batches with their counts."""
+        if (epoch := WRAPPED_EPOCH.get()) is not None:
+            drawn = int(torch.randint(2**63 - 1, (), device="cpu"))
+            return self._follow(-1, *self._read(drawn ^ (self._seed if self._seed_is_given else 0), epoch, 0))
         if self._started:
             self._epoch, self._batch = self._epoch + 1, 0
         self._started = True
@@ -180,14 +200,16 @@ class Loader:
                 yield item
 
     def _read(
-        self, seed: int, epoch: int, start: int, *, ahead: int = 0, pin: bool = False
+        self, seed: int, epoch: int, start: int, *, first: int = 0, ahead: int = 0, pin: bool = False
     ) -> tuple[int | None, Batches]:
         """An epoch's length, if known, and its batches from `start` on. The position is left alone.
 
-        Workers prefetch at least `ahead` batches. The global generators are the caller's to preserve.
+        An iterable dataset is about to give batch `first`. Workers prefetch at least `ahead` batches. The global
+        generators are the caller's to preserve.
         """
         if isinstance(self.dataset, IterableDataset):
-            return None, self._streamed(seed, epoch, start, ahead, pin)
+            return None, self._streamed(seed, epoch, start, first, ahead, pin)
+        self._fetcher.refresh()
         length, indices = self._order.batches(seed, epoch, start)
         tasks = zip(itertools.repeat(seed), itertools.repeat(epoch), itertools.count(start), indices)
         return length, self._fetched(tasks, ahead, pin)
@@ -211,16 +233,25 @@ class Loader:
         if workers is not None and workers.options != options:
             workers.close()
             workers = None
-        yield from self._served(workers or Workers(Tasks(self._fetcher), options, self._seed), tasks)
+        try:
+            yield from self._served(workers or Workers(Tasks(self._fetcher), options, self._seed), tasks)
+        except Unsendable:
+            if not self._auto:
+                raise
+            self.num_workers = 0
+            yield from self._fetched(tasks, ahead, pin)
 
-    def _streamed(self, seed: int, epoch: int, start: int, ahead: int, pin: bool) -> Batches:
+    def _streamed(self, seed: int, epoch: int, start: int, first: int, ahead: int, pin: bool) -> Batches:
         key = (seed, epoch, self._order.batch_size, self._order.drop_last)
-        if self._options.num_workers == 0:
-            yield from map(self._pinned, itertools.islice(self._fetcher.stream(*key), start, None))
+        if self._options.num_workers == 0 or self._streams_with_state():  # a worker's state could not be saved
+            yield from map(self._pinned, itertools.islice(self._fetcher.stream(*key, first), start - first, None))
         else:
             # One worker delivers each example once, whether or not the dataset shards itself.
             options = dataclasses.replace(self._worker_options(1, ahead, pin), persistent_workers=False)
             yield from self._served(Workers(Streamed(self._fetcher, key, start), options, self._seed))
+
+    def _streams_with_state(self) -> bool:
+        return isinstance(self.dataset, IterableDataset) and has_state(self.dataset)
 
     def _served(self, workers: Workers, tasks: Iterable[Task] = ()) -> Batches:
         self._busy.add(workers)
@@ -260,6 +291,10 @@ class Loader:
         if not self._options.pin_memory:
             return item
         return map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, item[0]), item[1]
+
+
+def has_state(data: Any) -> bool:
+    return hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
 
 
 def why_empty(loader: Any, name: str = "the loader") -> str:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
@@ -35,6 +36,10 @@ class WorkerOptions:
     timeout: float
     worker_init_fn: Callable[[int], None] | None
     multiprocessing_context: Any
+
+
+class Unsendable(DataError):
+    """Workers could not be started, so none has taken a task."""
 
 
 class Workers:
@@ -62,7 +67,7 @@ class Workers:
         try:
             self._running[:] = [iter(self._loader)]
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise DataError(
+            raise Unsendable(
                 f"the dataset or one of the loader's functions cannot be sent to a worker: {error}\n"
                 "Define it at the top level of a module, or use num_workers=0."
             ) from error
@@ -89,8 +94,12 @@ class Tasks(Dataset[Any]):
         self.fetcher = fetcher
 
     def __getitem__(self, task: Task) -> Counted | DataError:
+        seed, epoch, number, indices = task
         try:
-            return self.fetcher.fetch(*task)
+            # As a list, rows are checked against this copy of the dataset, which may be older than they are.
+            return self.fetcher.fetch(
+                seed, epoch, number, indices.tolist() if isinstance(indices, np.ndarray) else indices
+            )
         except DataError as error:
             return error  # raised, it would come back buried in torch's own report
 

@@ -14,42 +14,46 @@ class Accuracy:
     """The share of targets that are among the `top_k` highest scores.
 
     Predictions are scores for each class, `(N, C)`, `(N, C, ...)` or `(N, ..., C)`; or whole-number labels;
-    or, for two classes, one score a target. Those are read as probabilities if all of them lie in [0, 1],
-    and else as logits. Targets equal to `ignore_index` do not count, and a NaN score is always wrong.
+    or, for two classes, one score a target. Those are logits if the Trainer's `loss_fn` takes logits or
+    if any lies outside [0, 1], and else probabilities. A NaN score is always wrong.
 
     Args:
+        ignore_index: Targets that do not count. By default those that the Trainer's `loss_fn` ignores, or -100.
         class_dim: 1 or -1: where the classes are, for shapes such as `(N, 5, 5)` that do not tell.
     """
 
-    def __init__(self, top_k: int = 1, *, ignore_index: int = -100, class_dim: Literal[1, -1] | None = None) -> None:
+    def __init__(
+        self, top_k: int = 1, *, ignore_index: int | None = None, class_dim: Literal[1, -1] | None = None
+    ) -> None:
         one_of("class_dim", class_dim, (None, 1, -1))
         self.top_k = whole_number("top_k", top_k)
         self.ignore_index = ignore_index
         self.class_dim = class_dim
+        self._follow(-100, logits=False)
         self._seen_dim: int | None = None
         self.reset()
 
     def reset(self) -> None:
-        # Counted, right as logits, right as probabilities, and scores that are no probabilities.
+        # Counted, right as logits, right as probabilities, scores that are no probabilities, bad targets.
         self._sums: Any = 0
 
     def update(self, preds: Tensor, targets: Tensor) -> None:
         require_tensors("Accuracy", preds, targets)
         if preds.ndim == targets.ndim == 2 and targets.shape[1] == 1:
             targets = targets[:, 0]
-        counted = targets.long() != self.ignore_index  # in uint8, -100 would be the class 156
+        counted = targets.long() != self._ignored  # in uint8, -100 would be the class 156
         if preds.shape not in (
             targets.shape,
             (*targets.shape, 1),
             (*targets.shape[:1], 1, *targets.shape[1:]),
         ):
             right = self._among_top(preds, targets)
-            flags = [counted, right, right, ~counted]
+            flags = [counted, right, right, ~counted, ~counted]
         elif self.top_k > 1:
             raise ConfigError(f"Accuracy(top_k={self.top_k}) needs a score for each class, but got one a target.")
         elif not preds.is_floating_point():
             right = preds.reshape(targets.shape) == targets
-            flags = [counted, right, right, ~counted]
+            flags = [counted, right, right, ~counted, ~counted]
         elif targets.ndim == 2 and preds.shape == targets.shape:
             raise ConfigError(
                 f"Accuracy got scores and targets that both have shape {tuple(preds.shape)}, which is ambiguous. "
@@ -58,12 +62,21 @@ class Accuracy:
         else:
             scores = preds.reshape(targets.shape)
             as_logit, as_probability = (((scores > cut) == targets) & ~scores.isnan() for cut in (0.0, 0.5))
-            flags = [counted, as_logit, as_probability, (scores < 0) | (scores > 1)]
-        self._sums = self._sums + (torch.stack(flags) & counted).reshape(4, -1).sum(1)
+            flags = [counted, as_logit, as_probability, (scores < 0) | (scores > 1), (targets != 0) & (targets != 1)]
+        self._sums = self._sums + (torch.stack(flags) & counted).reshape(5, -1).sum(1)
 
     def compute(self) -> float:
-        counted, as_logit, as_probability, outside = torch.as_tensor(self._sums).expand(4).tolist()
-        return float((as_logit if outside else as_probability) / counted) if counted else math.nan
+        counted, as_logit, as_probability, outside, bad = torch.as_tensor(self._sums).expand(5).tolist()
+        if bad:
+            raise ConfigError(
+                "Accuracy got one score a target, and targets other than 0 and 1. For regression use "
+                "treadle.metrics.MAE(); for more classes, give a score for each."
+            )
+        return float((as_logit if outside or self._logits else as_probability) / counted) if counted else math.nan
+
+    def _follow(self, ignore_index: int, logits: bool) -> None:
+        """Take from the Trainer what its loss says of the targets and the scores."""
+        self._ignored, self._logits = ignore_index if self.ignore_index is None else self.ignore_index, logits
 
     def _among_top(self, preds: Tensor, targets: Tensor) -> Tensor:
         scores = preds.movedim(self._find_classes(preds.shape, targets.shape), -1)

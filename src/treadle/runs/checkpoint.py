@@ -49,13 +49,13 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     """Verify a checkpoint and load it on the CPU."""
     try:
         with path.open("rb") as file:
-            _verify(file)
+            _verify(file, path)
             file.seek(0)
             state = torch.load(file, map_location="cpu", weights_only=True)
-    except (PermissionError, MemoryError) as error:  # the file may be sound, so it must not be passed over
+    except DamagedFile:
+        raise
+    except Exception as error:  # a network, a permission, memory: the file may be sound, so it is not passed over
         raise CheckpointError(f"cannot read {path}: {error!r}. Fix that and run again.") from error
-    except Exception as error:  # damaged bytes can make the readers raise nearly anything
-        raise DamagedFile(f"{path} is damaged ({str(error).partition(chr(10))[0]})") from error
     if not isinstance(state, dict) or not isinstance(state.get("format"), int):
         raise DamagedFile(f"{path} is not a Treadle checkpoint")
     if state["format"] > FORMAT:
@@ -76,20 +76,26 @@ def is_sealed(path: Path) -> bool:
         return False
 
 
-def _verify(file: BinaryIO) -> None:
+def _verify(file: BinaryIO, path: Path) -> None:
     size = file.seek(0, os.SEEK_END)
     file.seek(max(0, size - _SEAL_SIZE))
     tail = file.read()
     if tail.startswith(_SEAL):
-        if tail != _seal(file, size - _SEAL_SIZE):
-            raise ValueError("its checksum does not match")
+        sound = tail == _seal(file, size - _SEAL_SIZE)
     elif tail[-_ZIP_END_SIZE:].startswith(_ZIP_END) and tail.endswith(b"\0\0"):
-        # The user edited it and saved it with torch.save, which leaves the archive's own checksums.
-        with zipfile.ZipFile(file) as archive:
-            if archive.testzip() is not None:
-                raise ValueError("a checksum does not match")
+        sound = _archive_is_sound(file)  # the user edited it, and saved it with torch.save
     else:
-        raise ValueError("its end is missing" if size else "it is empty")
+        raise DamagedFile(f"{path} is damaged: {'its end is missing' if size else 'it is empty'}")
+    if not sound:
+        raise DamagedFile(f"{path} is damaged: its checksum does not match")
+
+
+def _archive_is_sound(file: BinaryIO) -> bool:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return archive.testzip() is None
+    except Exception:  # damaged bytes can make it raise nearly anything
+        return False
 
 
 def _seal(file: BinaryIO, size: int) -> bytes:

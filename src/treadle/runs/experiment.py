@@ -7,7 +7,7 @@ import inspect
 import math
 from collections.abc import Collection, Mapping, Set
 from datetime import date, timedelta
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,7 +85,7 @@ def changes_between(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Chan
     return changes
 
 
-def refuse_unaccepted(changes: list[Change], accepted: Collection[str], run_dir: Path) -> None:
+def refuse_unaccepted(changes: list[Change], accepted: Collection[str], run_dir: str) -> None:
     """Raise a ResumeError unless each change is accepted, by its name or by any dotted part of it."""
     refused = [
         change
@@ -98,7 +98,7 @@ def refuse_unaccepted(changes: list[Change], accepted: Collection[str], run_dir:
     lines += [f"  {name}: was {old}, is now {new}" for name, old, new in refused[:_MOST_LISTED]]
     if len(refused) > _MOST_LISTED:
         lines.append(f"  and {len(refused) - _MOST_LISTED} more")
-    if any(change.name.endswith((".indices", ".values")) for change in refused):
+    if any({"indices", "values"} & set(change.name.split(".")) for change in refused):
         lines.append("If the data or its split is random, call treadle.seed before making it.")
     lines.append("To start a new run, give another run_dir (--run-dir).")
     if any(change.name.startswith(_FIXED) for change in refused):

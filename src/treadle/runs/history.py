@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,6 +12,11 @@ if TYPE_CHECKING:
 
 class History(dict[str, list[Any]]):
     """Columns of equal length, with a row for each validation. A missing value is None."""
+
+    def __missing__(self, column: str) -> list[Any]:
+        if self:
+            raise KeyError(f"{column}: the history has {', '.join(self)}")
+        return []  # there is no row yet
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw the learning curves, a panel for each quantity, and return the figure.
@@ -46,6 +52,7 @@ class History(dict[str, list[Any]]):
             if axes.lines and quantity != "learning rate":
                 axes.legend()
         if path is not None:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
             figure.savefig(path, dpi=120)
         return figure
 

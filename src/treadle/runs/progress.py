@@ -15,8 +15,8 @@ class Progress:
 
     due = math.inf
 
-    def start(self, step: int, steps: int | None, epochs: int | None) -> None:
-        """Training begins at `step`, and will end at `steps` if that is known."""
+    def start(self, place: Record, steps: int | None, epochs: int | None) -> None:
+        """Training begins at an epoch and a step, and will end at `steps` and `epochs` where those are known."""
 
     def show(self, record: Record, activity: str = "") -> None:
         """Display where the run is."""
@@ -45,8 +45,8 @@ class Lines(Progress):
 
     interval = 15.0
 
-    def start(self, step: int, steps: int | None, epochs: int | None) -> None:
-        self._first, self._steps, self._epochs = step, steps, epochs
+    def start(self, place: Record, steps: int | None, epochs: int | None) -> None:
+        self._first, self._steps, self._epochs = place["step"], steps, epochs
         self._began = time.perf_counter()
         self._postpone()
 
@@ -88,16 +88,16 @@ class Bar(Lines):
 
     interval = 0.2
 
-    def start(self, step: int, steps: int | None, epochs: int | None) -> None:
+    def start(self, place: Record, steps: int | None, epochs: int | None) -> None:
         from rich.console import Console
         from rich.live import Live
 
-        super().start(step, steps, epochs)
+        super().start(place, steps, epochs)
         self._widths: dict[str, int] = {}  # of the table's columns
         console = Console(highlight=False, markup=False, emoji=False)
         self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stderr=_shows(sys.stderr))
         self._live.start()
-        self.show({"step": step})
+        self.show(place)
 
     def show(self, record: Record, activity: str = "") -> None:
         from rich.console import Group
@@ -107,7 +107,8 @@ class Bar(Lines):
 
         top = Table.grid(padding=(0, 2))
         bar = ProgressBar(total=self._steps, completed=record["step"], width=30)
-        top.add_row(bar, Text(_out_of("step", record["step"], self._steps)), Text(activity, style="dim"))
+        epoch = _out_of("epoch", min(record["epoch"] + (not activity), self._epochs or sys.maxsize), self._epochs)
+        top.add_row(bar, Text(epoch), Text(_out_of("step", record["step"], self._steps)), Text(activity, style="dim"))
         losses = [f"loss {text}" for name, text in _results(record).items() if name == "train_loss"]
         figures = Text("  ".join([*losses, *self._pace(record)]), style="cyan")
         self._live.update(Group(top, figures), refresh=True)

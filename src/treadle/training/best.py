@@ -50,29 +50,33 @@ class BestTracker:
         self.monitor = monitor
         self.mode = rule.mode or "min"
         self.best: dict[str, Any] | None = None  # what best.pt holds
-        self.stale = 0  # validations since then
+        self.level: float | None = None  # the best of the rows that count for patience
+        self.stale = 0  # such rows since that one
 
     @property
     def out_of_patience(self) -> bool:
         return self.rule.patience is not None and self.stale >= max(self.rule.patience, 1)
 
     def observe(self, row: Mapping[str, Any], weights: Callable[[], Any], *, counts: bool = True) -> bool:
-        """Judge a row, and return whether it is the best. Unless it `counts`, a worse one costs no patience."""
+        """Judge a row, and return whether it is the best. It moves patience only if it `counts`."""
         score = score_in(row, self.monitor)
-        sign = 1 if self.mode == "max" else -1
-        if math.isfinite(score) and (self.best is None or sign * (score - self.best["score"]) > self.rule.min_delta):
-            self.best = None  # frees the old weights first
-            place = {"epoch": row["epoch"], "step": row["step"], "monitor": self.monitor, "score": score}
-            self.best, self.stale = {**weights(), **place}, 0
-            return True
-        self.stale += counts
-        return False
+        if counts:
+            self.level, self.stale = (score, 0) if self._beats(score, self.level) else (self.level, self.stale + 1)
+        if not self._beats(score, None if self.best is None else self.best["score"]):
+            return False
+        self.best = None  # frees the old weights first
+        self.best = weights() | {"epoch": row["epoch"], "step": row["step"], "monitor": self.monitor, "score": score}
+        return True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "stale": self.stale}
+        return {"best": self.best, "level": self.level, "stale": self.stale}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.best, self.stale = state["best"], state["stale"]
+        self.best, self.level, self.stale = state["best"], state["level"], state["stale"]
+
+    def _beats(self, score: float, other: float | None) -> bool:
+        sign = 1 if self.mode == "max" else -1
+        return math.isfinite(score) and (other is None or sign * (score - other) > self.rule.min_delta)
 
 
 def score_in(row: Mapping[str, Any], monitor: str) -> float:

@@ -14,8 +14,9 @@ from treadle.core.errors import ConfigError
 from treadle.core.modules import eval_mode
 from treadle.core.seeds import Stream, reseed
 from treadle.data.fetch import Counted
+from treadle.metrics import Accuracy
 from treadle.training.means import Means, Reading, read_off_device, reading_of
-from treadle.training.objective import Objective, Output
+from treadle.training.objective import LossObjective, Objective, Output
 
 _MOST_UNREAD = 1000  # batches whose losses may wait on the device
 
@@ -33,6 +34,8 @@ class Evaluator:
         for metric in self._fed:
             if callable(getattr(metric, "to", None)):
                 metric.to(objective.device)
+            if isinstance(metric, Accuracy) and isinstance(objective, LossObjective):
+                metric._follow(objective.loss.ignore_index, objective.loss.takes_logits)
 
     def evaluate(
         self, batches: Iterable[Counted], seed: int | None = None, tick: Callable[[], None] = lambda: None

@@ -14,7 +14,6 @@ from torch import nn
 from treadle.core.batch import count_examples
 from treadle.core.device import choose_device, device_of
 from treadle.core.errors import DataError, whole_number
-from treadle.core.modules import start_training
 from treadle.data.feed import check_batches, counted
 from treadle.data.fetch import Counted
 from treadle.data.loader import why_empty
@@ -110,10 +109,9 @@ def _mean_loss(stretch: Stretch) -> float:
 
 
 def _learner(model: nn.Module, loss_fn: LossFunction, optimizer: torch.optim.Optimizer, device: Device) -> Learner:
-    modules = modules_of(model, loss_fn)
+    modules_of(model, loss_fn)  # refuses what is no model, before its device is asked for
     learner = Learner(model, optimizer, loss_fn, device=_device(model, device))
-    for module in modules.values():
-        start_training(module)
+    learner.enter_training_mode()
     return learner
 
 

@@ -14,7 +14,8 @@ from treadle.runs.environment import environment, git_state
 from treadle.runs.experiment import Change, flattened
 from treadle.runs.portable import portable
 from treadle.runs.progress import Progress
-from treadle.training.resume import check_schedule, describe, resume
+from treadle.training.description import describe
+from treadle.training.resume import check_schedule, resume
 from treadle.training.run import Run
 
 
@@ -51,7 +52,7 @@ class DirectoryKeeper(Keeper):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         assert run.plan.run_dir is not None
-        self.directory = RunDirectory(run.plan.run_dir, run.plan.keep_checkpoints)
+        self.directory = RunDirectory(run.plan.run_dir.absolute(), run.plan.keep_checkpoints)
         self._description = describe(run)
         self._environment = environment(run.learner.device)
         self._saved_at: object = None
@@ -65,8 +66,7 @@ class DirectoryKeeper(Keeper):
             try:
                 yield
             except BaseException as error:
-                with contextlib.suppress(CheckpointError):  # the first failure is the one to report
-                    self.finish("failed" if isinstance(error, Exception) else "interrupted")
+                self.finish("failed" if isinstance(error, Exception) else "interrupted")
                 raise
 
     def log(self, record: Mapping[str, Any]) -> None:
@@ -82,42 +82,46 @@ class DirectoryKeeper(Keeper):
             _share_unchanged(run.best, state)
             self.directory.save(run.position.step, state)
             self._save_best()  # second, so that best.pt is never ahead of the checkpoint that can remake it
-            self.directory.update_record(self._standing())
+            self._note(self._standing())
         self._saved_at, self.due = self._place(), time.perf_counter() + run.plan.save_seconds
 
     def finish(self, status: str) -> None:
-        self.directory.update_record({"status": status})
+        self._note({"status": status})
+
+    def _note(self, changes: Mapping[str, Any]) -> None:
+        """Update run.json. It is for people, and not worth ending a run for, as when one has it open on Windows."""
+        with contextlib.suppress(CheckpointError):
+            self.directory.update_record(changes)
 
     def _open(self, progress: Progress, seed_is_declared: bool) -> None:
         run, directory = self.run, self.directory
-        state, changes = directory.latest(), list[Change]()
-        if state is not None:
+        state = directory.latest()
+        record = {"status": "running", "config": run.plan.config, **self._environment, "git": git_state()}
+        if state is None:
+            check_schedule(run)
+            if directory.record:
+                progress.say(f"{run.plan.run_dir} ended before its first checkpoint. Starting from step 0.")
+            directory.begin(-1, record | {"seed": run.seeds.run})
+        else:
             if not seed_is_declared:
                 self._description["seed"] = state["experiment"]["seed"]
-            changes = resume(run, self._description, state, directory.path)
-        check_schedule(run)
-
-        if state is not None:
+            changes = resume(run, self._description, state)
             progress.say(self._greeting(changes, state["environment"]))
-            self._saved_at = None if changes else self._place()
-        elif directory.record:
-            progress.say(f"{directory.path} ended before its first checkpoint. Starting from step 0.")
-        record: dict[str, Any] = {}
-        if not (run.is_over and directory.record):  # a finished run keeps the record of what made it
-            record = {"status": "running", "config": run.plan.config, "seed": run.seeds.run}
-            record |= {**self._environment, "git": git_state()}
-        if changes:
-            accepted = [{"step": run.position.step, **change._asdict()} for change in changes]
-            record["changes"] = [*directory.record.get("changes", []), *accepted]
-        logged = -1 if state is None else run.position.step
-        directory.begin(logged, record | ({} if state is None else self._standing()))
+            record |= {"seed": run.seeds.run, **self._standing()}
+            self._saved_at = self._place()
+            if run.is_over:  # nothing will be trained, so the record stays that of what made the run
+                self._description, record = state["experiment"], {} if directory.record else record
+            elif changes:
+                accepted = [{"step": run.position.step, **change._asdict()} for change in changes]
+                record["changes"], self._saved_at = [*directory.record.get("changes", []), *accepted], None
+            directory.begin(run.position.step, record)
         if run.best is not None and directory.holds_best(run.best["step"], run.best["score"]):
             self._saved_best = run.best
         self._save_best()
         self.due = time.perf_counter() + run.plan.save_seconds
 
     def _greeting(self, changes: list[Change], before: Mapping[str, Any]) -> str:
-        run, path = self.run, self.directory.path
+        run, path = self.run, self.run.plan.run_dir
         place = f"step {run.position.step}, after {run.position.epoch} epoch{'s' * (run.position.epoch != 1)}"
         if run.stopped_early:
             return f"{path} stopped early at {place}: nothing to train. For a new run, use another directory."

@@ -1,8 +1,7 @@
 """The Trainer's arguments, checked and on their device: everything that learns, and its state."""
 
 import contextlib
-import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from treadle.core.device import choose_device
 from treadle.core.errors import ConfigError, one_of, real_number, whole_number
-from treadle.core.modules import bare_state, load_bare_state, start_training, warn_of_idle_dropout
+from treadle.core.modules import bare_name, bare_state, load_bare_state, start_training, warn_of_idle_dropout
 from treadle.training.best import snapshot
 from treadle.training.ema import Average
 from treadle.training.evaluation import Evaluator
@@ -22,6 +21,14 @@ from treadle.training.objective import (
     Objective,
     StepFunction,
     check_function,
+)
+from treadle.training.optimizers import (
+    check_optimizer,
+    fit_state,
+    group_names,
+    load_optimizer,
+    parameters_of,
+    refuse_strangers,
 )
 from treadle.training.schedules import as_schedule
 from treadle.training.update import Update
@@ -54,7 +61,7 @@ class Learner:
         if ema is not None:
             ema = real_number("ema", ema, "a decay from 0 to below 1, such as 0.999, or None", below=1)
         self.modules = modules_of(model, loss_fn)
-        _check_optimizer(optimizer, self.modules.values(), precision)
+        check_optimizer(optimizer, self.modules.values(), precision)
 
         self.device = choose_device(device, model)
         self.precision = precision
@@ -73,27 +80,31 @@ class Learner:
         )
         for module in self.modules.values():
             move(module, self.device)
-        self._fit_optimizer_state()
+        fit_state(optimizer)
 
-    def refuse_strangers(self) -> None:
-        """Refuse an optimizer that trains something which no checkpoint or best model would hold."""
-        if strangers := _strangers(self.update.optimizer, self.modules.values()):
-            raise ConfigError(
-                f"optimizer has parameters that belong to neither the model nor loss_fn ({len(strangers)} of them), so "
-                "no checkpoint would hold them. Make them part of the model, and build the optimizer after that."
-            )
+    def parameters(self) -> dict[str, Tensor]:
+        """The parameters of the model and of any loss module, under their bare names."""
+        return {
+            ("" if part == "model" else f"{part}.") + bare_name(module, name): parameter
+            for part, module in self.modules.items()
+            for name, parameter in module.named_parameters()
+        }
 
     def start(self) -> None:
         """Make ready for a run."""
-        self.refuse_strangers()
-        for module in self.modules.values():
-            start_training(module)
+        optimizer = self.update.optimizer
+        refuse_strangers(optimizer, self.modules.values())
+        self.enter_training_mode()
         warn_of_idle_dropout(self.update.model)
-        self._fit_optimizer_state()
+        fit_state(optimizer)
         self.update.watch = Watch(list(self.modules.values()))
         self.update.forget_readings()
         if self.update.average is not None:
             self.update.average.start()
+
+    def enter_training_mode(self) -> None:
+        for module in self.modules.values():
+            start_training(module, parameters_of(self.update.optimizer))
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """The context in which the model has the weights that count: with `ema`, the average."""
@@ -112,21 +123,29 @@ class Learner:
             self.update.average.reset()
 
     def state_dict(self) -> dict[str, Any]:
-        update = self.update
+        update, parameters = self.update, self.parameters()
         parts = {"optimizer": update.optimizer, "schedule": update.schedule, "scaler": update.scaler}
+        states = {name: None if part is None else part.state_dict() for name, part in parts.items()}
         return {
             **{name: bare_state(module) for name, module in self.modules.items()},
+            "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
             "ema": None if update.average is None else update.average.state_dict(),
-            "updates": [{"lr": update.lr} | {k: None if v is None else v.state_dict() for k, v in parts.items()}],
+            "updates": [{**states, "groups": group_names(update.optimizer, parameters), "lr": update.lr}],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        update, [saved] = self.update, state["updates"]
+        """Load a checkpoint, with what a callback had unfrozen or added to the optimizer by then."""
+        update, [saved], parameters = self.update, state["updates"], self.parameters()
         self.load_weights(state)
+        if state["frozen"] is not None:
+            frozen = set(state["frozen"])
+            for name, parameter in parameters.items():
+                parameter.requires_grad_(name not in frozen)
+        for names in saved["groups"][len(update.optimizer.param_groups) :]:
+            update.optimizer.add_param_group({"params": [parameters[name] for name in names]})
+        same = all(state["model"][name].dtype == p.dtype for name, p in parameters.items() if name in state["model"])
+        load_optimizer(update.optimizer, saved["optimizer"], keep_dtypes=same)
         update.lr = saved["lr"]
-        update.optimizer.load_state_dict(saved["optimizer"])
-        update.optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler's next step warns
-        self._fit_optimizer_state()
         if update.schedule is not None and saved["schedule"] is not None:
             update.schedule.load_state_dict(saved["schedule"])
         if update.scaler is not None and saved["scaler"]:
@@ -152,25 +171,6 @@ class Learner:
             )
         return training, training if eval_step is None else of("eval_step", eval_step)
 
-    def _fit_optimizer_state(self) -> None:
-        """Give optimizer state its parameter's device and strides. Fused kernels assume both, silently."""
-        optimizer = self.update.optimizer
-
-        def misfits() -> list[tuple[Tensor, dict[str, Any], str]]:
-            return [
-                (parameter, state, name)
-                for parameter, state in optimizer.state.items()
-                if isinstance(parameter, Tensor) and parameter.ndim
-                for name, value in state.items()
-                if isinstance(value, Tensor) and value.layout == torch.strided and value.shape == parameter.shape
-                if (value.device, value.stride()) != (parameter.device, parameter.stride())
-            ]
-
-        if any(state[name].device != parameter.device for parameter, state, name in misfits()):
-            optimizer.load_state_dict(optimizer.state_dict())  # torch knows which counters stay on the CPU
-        for parameter, state, name in misfits():
-            state[name] = torch.empty_like(parameter, dtype=state[name].dtype).copy_(state[name])
-
 
 def modules_of(model: object, loss_fn: object) -> dict[str, nn.Module]:
     """The model and any loss module, under the names that a checkpoint gives them."""
@@ -184,27 +184,3 @@ def move(module: nn.Module, device: torch.device) -> None:
     first = next(module.parameters(), None)
     if first is None or first.device != device:
         module.to(device)
-
-
-def _check_optimizer(optimizer: object, modules: Collection[nn.Module], precision: str) -> None:
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise ConfigError(
-            f"optimizer must be a torch optimizer, as in torch.optim.AdamW(model.parameters()), but is "
-            f"{optimizer!r}. Check the order of the arguments."
-        )
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is inspect.Parameter.empty:
-        raise ConfigError(
-            f"optimizer: {type(optimizer).__name__} needs a closure to run the forward pass several times a "
-            "step, which Treadle does not give. Use a first-order optimizer."
-        )
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if len(_strangers(optimizer, modules)) == len(parameters):
-        raise ConfigError("optimizer has none of this model's parameters. Build it from model.parameters().")
-    if precision == "fp16" and any(p.dtype == torch.float16 and p.requires_grad for p in parameters):
-        raise ConfigError('precision="fp16" keeps the weights in float32. Leave out model.half().')
-
-
-def _strangers(optimizer: torch.optim.Optimizer, modules: Collection[nn.Module]) -> list[Tensor]:
-    known = {id(parameter) for module in modules for parameter in module.parameters()}
-    return [p for group in optimizer.param_groups for p in group["params"] if id(p) not in known]

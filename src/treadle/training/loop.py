@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from treadle.core.errors import DataError, NonFiniteError, warn
+from treadle.core.modules import modes_of, set_modes, unwrapped
 from treadle.data.fetch import Counted
 from treadle.runs.history import add_row
 from treadle.runs.progress import Progress, duration
@@ -34,6 +35,8 @@ class Loop:
         self.stop_requested = False
         self._seed = run.seeds.staged(run.seeds.run)
         self._pin = run.learner.device.type == "cuda"
+        self._last_skip: Skip | None = None
+        self._root, self._modes = unwrapped(self.update.model), modes_of(self.update.model)
         self._next_due = math.inf  # by the clock
         self._shown: dict[str, Any] = {}
 
@@ -64,7 +67,7 @@ class Loop:
             if stepped := skip is None:
                 at.step, at.idle = at.step + 1, 0
             else:
-                self._note_no_update(skip, epoch_ended)
+                self._note_no_update(skip)
         if epoch_ended:
             self._end_epoch(row_is_current=not window or self.plan.validate_every is not None)
         if stepped and self.run.callbacks.hooks["on_step"]:
@@ -121,6 +124,10 @@ class Loop:
 
     def _end_epoch(self, row_is_current: bool) -> None:
         at = self.at
+        # The fp16 scale needs some tries to settle, and an epoch may be a single window.
+        all_idle = at.idle >= math.ceil(at.batch / self.run.learner.accumulate) and (at.idle > 1 or at.step == 0)
+        if all_idle and self._last_skip not in (None, Skip.OVERFLOW):
+            raise self._stuck()
         at.epoch, at.batch = at.epoch + 1, 0
         if self.update.schedule is not None:
             self.update.schedule.tick("epoch")
@@ -183,27 +190,27 @@ class Loop:
             self.progress.row(row, best=is_best)
         return row
 
-    def _note_no_update(self, skip: Skip | None, epoch_ended: bool) -> None:
-        at = self.at
+    def _note_no_update(self, skip: Skip | None) -> None:
+        at, self._last_skip = self.at, skip
         at.idle += 1
         at.skipped += skip is not Skip.EMPTY
-        all_epoch = epoch_ended and at.idle >= math.ceil(at.batch / self.run.learner.accumulate)
-        # The fp16 scale needs some tries to settle, and an epoch may be a single window.
-        hopeless = all_epoch and skip is not Skip.OVERFLOW and (at.idle > 1 or at.step == 0)
-        if hopeless or at.idle >= _MOST_IDLE:
-            tries = f"{at.idle} tries in a row at step {at.step + 1}"
-            if skip is Skip.EMPTY:
-                raise DataError(f"{tries} had a count of 0, so nothing is learnt. Check the mask or ignore_index.")
-            raise NonFiniteError(
-                f"{tries} met a NaN or an infinity, so skipping cannot help. Look for NaNs in the data, or lower "
-                "the learning rate."
-            )
+        if at.idle >= _MOST_IDLE:
+            raise self._stuck()
         if skip is Skip.NON_FINITE and at.skipped == 1:
             warn(
                 "nonfinite-skipped",
                 f"skipped the batches for step {at.step + 1}, which gave a NaN or an infinity. The history's "
                 '"skipped" column counts this and any later skips. If they are many, look at the data.',
             )
+
+    def _stuck(self) -> Exception:
+        tries = f"{self.at.idle} tries in a row at step {self.at.step + 1}"
+        if self._last_skip is Skip.EMPTY:
+            return DataError(f"{tries} had a count of 0, so nothing is learnt. Check the mask or ignore_index.")
+        return NonFiniteError(
+            f"{tries} met a NaN or an infinity, so skipping cannot help. Look for NaNs in the data, or lower "
+            "the learning rate."
+        )
 
     def _save_before_failing(self) -> None:
         """Loading or validating failed, which leaves training's state whole: keep the work done so far."""
@@ -240,7 +247,7 @@ class Loop:
     def _displaying(self) -> Iterator[None]:
         left = self.run.left()["step"]
         try:
-            self.progress.start(self.at.step, None if left is None else self.at.step + left, self.plan.budget.epochs)
+            self.progress.start(self._place(), None if left is None else self.at.step + left, self.plan.budget.epochs)
             yield
         finally:
             self.progress.close()
@@ -262,4 +269,7 @@ class Loop:
         return {"epoch": self.at.epoch, "step": self.at.step}
 
     def _call(self, hook: str, record: dict[str, Any]) -> None:
+        was_training = self._root.training
         self.run.callbacks.call(hook, record, self._seed)
+        if was_training and not self._root.training and hook != "on_end":  # it called model.eval(), to draw samples
+            set_modes(self._modes)

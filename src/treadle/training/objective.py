@@ -1,20 +1,18 @@
 """The forward pass: from a batch to a loss, and the count that the loss is a mean over."""
 
 import contextlib
-import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from treadle.core.batch import to_device
 from treadle.core.errors import ConfigError
+from treadle.training.losses import KnownLoss
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -66,6 +64,10 @@ class Objective:
                 "BatchNorm cannot train on a batch of one example. If this is an epoch's short last batch, "
                 "give the training loader drop_last=True; otherwise raise batch_size."
             ) from error
+        except RuntimeError as error:
+            if "double" in str(error).lower():
+                error.add_note("NumPy's floats are 64 bits wide, and a model's 32. Convert with .astype('float32').")
+            raise
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         """The context for a forward pass, and for nothing else."""
@@ -96,15 +98,8 @@ class LossObjective(Objective):
     def __init__(self, loss_fn: LossFunction, device: torch.device, precision: str = "fp32") -> None:
         check_function("loss_fn", loss_fn, "loss_fn(preds, targets)")
         super().__init__(loss_fn, device, precision)
-        kind, self._settings = _recognise(loss_fn)
-        self._buffers = getattr(loss_fn, "_buffers", None)  # read each time, since `.to` replaces a weight
-        reduction = self._settings.get("reduction")
-        if reduction == "none":
-            raise ConfigError('loss_fn has reduction="none", and training needs one number. Use "mean".')
-        self.summed = reduction == "sum"
-        self._by_class = kind in _BY_CLASS
-        self._by_element = kind in _ELEMENTWISE and reduction in (None, "mean")
-        self._weights: tuple[Any, Any] = (None, None)
+        self.loss = KnownLoss(loss_fn)
+        self.summed = self.loss.summed
 
     def predict(self, model: nn.Module, batch: Any, examples: int) -> Any:
         if isinstance(batch, list | tuple) and len(batch) in (1, 2):
@@ -121,27 +116,7 @@ class LossObjective(Objective):
         preds = model(inputs)
         output = Output(_checked_loss(self.function(preds, targets)), None, preds, targets)
         # From the targets as they were loaded: reading them on an accelerator would wait for it.
-        return output, self._denominator(batch[1], examples)
-
-    def _denominator(self, targets: Any, examples: int) -> float:
-        """What torch divides this loss by. For a loss that is not torch's, the examples."""
-        if not isinstance(targets, Tensor):
-            return examples
-        if not self._by_class:
-            return targets.numel() if self._by_element else examples
-        if targets.dtype.is_floating_point:  # a probability for each class
-            return targets.numel() // targets.shape[min(1, targets.ndim - 1)] if targets.numel() else 0
-        ignored = self._settings.get("ignore_index", -100)
-        weight = self._buffers.get("weight") if self._buffers else self._settings.get("weight")
-        if weight is None and targets.ndim == 1 and targets.numel() <= _FEW_LABELS:
-            few = targets.tolist()
-            return len(few) - few.count(ignored)
-        labels = targets.numpy(force=True)
-        if weight is None:
-            return int(np.count_nonzero(labels != ignored))
-        if weight is not self._weights[0] or weight.is_cpu:  # an accelerator's copy is read only once
-            self._weights = weight, weight.detach().cpu().double().numpy()
-        return float(self._weights[1][labels[labels != ignored]].sum())
+        return output, self.loss.count(batch[1], examples)
 
 
 def check_function(name: str, function: object, usage: str) -> None:
@@ -156,31 +131,6 @@ def check_function(name: str, function: object, usage: str) -> None:
         raise ConfigError(f"{name} must take two arguments, as in {usage}.") from None
     except ValueError:
         pass  # a built-in without a signature
-
-
-_FEW_LABELS = 256  # up to here, Python counts faster than NumPy starts
-_BY_CLASS = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
-_ELEMENTWISE = {
-    F.mse_loss: nn.MSELoss,
-    F.l1_loss: nn.L1Loss,
-    F.smooth_l1_loss: nn.SmoothL1Loss,
-    F.huber_loss: nn.HuberLoss,
-    F.binary_cross_entropy: nn.BCELoss,
-    F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
-    F.poisson_nll_loss: nn.PoissonNLLLoss,
-    F.soft_margin_loss: nn.SoftMarginLoss,
-    F.kl_div: nn.KLDivLoss,
-}
-
-
-def _recognise(loss_fn: Any) -> tuple[Any, Mapping[str, Any]]:
-    """The function of torch's that a loss stands for, if any, and its settings."""
-    if isinstance(loss_fn, nn.Module):
-        kinds = (function for function, kind in (_BY_CLASS | _ELEMENTWISE).items() if isinstance(loss_fn, kind))
-        return next(kinds, None), vars(loss_fn)
-    if isinstance(loss_fn, functools.partial):
-        return _recognise(loss_fn.func)[0], loss_fn.keywords
-    return loss_fn if inspect.isroutine(loss_fn) else None, {}
 
 
 def _checked_loss(loss: Any) -> Tensor:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.core import seeds
-from treadle.core.errors import ConfigError
+from treadle.core.errors import ConfigError, warn
 from treadle.runs.experiment import plain
 from treadle.training.job import Job
 
@@ -38,8 +38,12 @@ def load_recipe(path: Path) -> Build:
 
 def settings_of(build: Build) -> list[inspect.Parameter]:
     """The parameters of `build` that can be given by name."""
-    parameters = inspect.signature(build, eval_str=True).parameters.values()
-    return [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    try:
+        parameters = inspect.signature(build, eval_str=True).parameters.values()
+    except NameError as error:
+        raise ConfigError(f"in the annotations of build, {error}. Import it outside TYPE_CHECKING.") from None
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    return [p.replace(annotation=str | None) if p.default is None and p.annotation is p.empty else p for p in named]
 
 
 def build_job(build: Build, settings: Mapping[str, Any], seed: int, *, deterministic: bool = False) -> Job:
@@ -52,6 +56,10 @@ def build_job(build: Build, settings: Mapping[str, Any], seed: int, *, determini
             f"build must return a treadle.Job, but returned {job!r}. "
             "End it with: return treadle.Job(trainer, train, valid, epochs=epochs)"
         )
+    if deterministic:  # again, in case the recipe called treadle.seed itself
+        seeds.choose_kernels(deterministic)
+    if seed and seeds.declared_seed() != seed:
+        warn("seed-overridden", f"the recipe calls treadle.seed, which overrides the seed {seed}. Remove that call.")
     own = plain(job.options.get("config") or {}, "config")
     job.options["config"] = config | own if isinstance(own, dict) else own
     return job

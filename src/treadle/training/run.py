@@ -87,19 +87,22 @@ class Run:
             "callbacks": self.callbacks.state_dict(),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Load a checkpoint. A piece that is None in it stays as it was built."""
-        self.learner.load_state_dict(state)
+    def load_progress(self, state: Mapping[str, Any]) -> None:
+        """Load the part of a checkpoint that is the run's own. A piece that is None in it stays as it was built."""
         self.position = Position(**state["position"])
         self.history.update(state["history"])
         self.meter.load_state_dict(state["meter"])
-        self.callbacks.load_state_dict(state["callbacks"])
         if (seeds := state["seeds"]) is not None:
             self.seeds = Seeds(**seeds | {"valid": self.seeds.valid | seeds["valid"]})
         if state["data"] is not None:
             self.plan.train.load_state_dict(state["data"])
         if self.tracker is not None and state["best"] is not None:
             self.tracker.load_state_dict(state["best"])
+
+    def load_learning(self, state: Mapping[str, Any]) -> None:
+        """Load the rest, which goes into the user's own objects."""
+        self.learner.load_state_dict(state)
+        self.callbacks.load_state_dict(state["callbacks"])
 
     def _check_monitor(self) -> None:
         """Refuse now what is sure to fail at the first validation."""

@@ -1,7 +1,6 @@
 """Learning-rate schedulers, each with the unit that it counts in."""
 
 import inspect
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -36,10 +35,13 @@ class Schedule:
             self.scheduler.step(*score)
             self.ticks += 1
 
-    def left(self) -> int | None:
-        """The ticks before the schedule ends, for those that do end."""
-        length = _length(self.scheduler)
-        return None if length is None else length - int(self.scheduler.last_epoch)
+    def done(self) -> int:
+        """The ticks made, as the scheduler counts them."""
+        return int(getattr(self.scheduler, "last_epoch", self.ticks))
+
+    def length(self) -> int | None:
+        """The ticks after which the schedule ends, for those that do end."""
+        return _length(self.scheduler)
 
     def fails_at_end(self) -> bool:
         """Whether stepping past the end raises."""
@@ -50,11 +52,8 @@ class Schedule:
         nested = _nested(self.scheduler)
         settings: dict[str, Any] = {"class": f"{'/'.join(type(s).__name__ for s in nested)} per {self.unit}"}
         for number, scheduler in enumerate(nested):
-            for name in inspect.signature(type(scheduler).__init__).parameters.keys() - {"last_epoch"}:
-                value = getattr(scheduler, name, getattr(scheduler, f"_{name}", None))
-                value = sorted(value.elements()) if isinstance(value, Counter) else value  # milestones
-                if all(isinstance(v, int | float | str) for v in (value if type(value) is list else [value])):
-                    settings[f"{number}.{name}" if number else name] = value
+            prefix = f"{number}." if number else ""
+            settings |= {prefix + name: value for name, value in _arguments(scheduler).items() if _is_simple(value)}
         return dict(sorted(settings.items()))
 
     def state_dict(self) -> dict[str, Any]:
@@ -99,6 +98,28 @@ def _nested(scheduler: Any) -> list[Any]:
     return [scheduler, *(each for inner in getattr(scheduler, "_schedulers", ()) for each in _nested(inner))]
 
 
+def _arguments(scheduler: Any) -> dict[str, Any]:
+    """What a scheduler was built with, as far as it keeps that."""
+    names = inspect.signature(type(scheduler).__init__).parameters.keys() - {"last_epoch"}
+    arguments = {name: getattr(scheduler, name, getattr(scheduler, f"_{name}", None)) for name in names}
+    match scheduler:  # these keep some in another form
+        case torch_schedulers.MultiStepLR():
+            arguments["milestones"] = sorted(scheduler.milestones.elements())
+        case torch_schedulers.OneCycleLR():
+            arguments["pct_start"] = round((scheduler._schedule_phases[0]["end_step"] + 1) / scheduler.total_steps, 9)
+            arguments["three_phase"] = len(scheduler._schedule_phases) == 3
+            arguments["anneal_strategy"] = getattr(scheduler, "_anneal_func_type", None)
+        case torch_schedulers.CyclicLR():
+            arguments |= {"cycle": scheduler.total_size, "share_up": scheduler.step_ratio}
+        case torch_schedulers.LambdaLR():
+            arguments |= getattr(scheduler.lr_lambdas[0], "keywords", {})  # Hugging Face's schedules are partials
+    return arguments
+
+
+def _is_simple(value: Any) -> bool:
+    return all(isinstance(each, int | float | str) for each in (value if type(value) is list else [value]))
+
+
 def _length(scheduler: Any) -> int | None:
     """The ticks after which a scheduler raises, climbs back, or stays at zero."""
     match scheduler:
@@ -108,6 +129,8 @@ def _length(scheduler: Any) -> int | None:
             return int(scheduler.total_steps)
         case torch_schedulers.PolynomialLR() | torch_schedulers.LinearLR(end_factor=0):
             return int(scheduler.total_iters)
+        case torch_schedulers.LambdaLR():
+            return _arguments(scheduler).get("num_training_steps")
         case torch_schedulers.SequentialLR():
             last = _length(scheduler._schedulers[-1])
             return None if last is None else max(scheduler._milestones, default=0) + last

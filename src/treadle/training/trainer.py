@@ -19,12 +19,13 @@ from treadle.runs.progress import progress_for
 from treadle.runs.signals import Signals
 from treadle.training.best import Best
 from treadle.training.callbacks import Callbacks
+from treadle.training.description import initial_settings, remember_settings
 from treadle.training.keeper import keeper_for
 from treadle.training.learner import Learner
 from treadle.training.loop import Loop
 from treadle.training.objective import LossFunction, StepFunction
+from treadle.training.optimizers import refuse_strangers
 from treadle.training.plan import Plan
-from treadle.training.resume import initial_settings, remember_settings
 from treadle.training.run import Run
 
 _LOWEST_LOSS = Best()
@@ -84,7 +85,7 @@ class Trainer:
             ema=ema,
             on_nonfinite=on_nonfinite,
         )
-        self._learner.refuse_strangers()
+        refuse_strangers(optimizer, self._learner.modules.values())
         self._progress = progress
         self._declared_seed = declared_seed()
         self._seed = torch.initial_seed() if self._declared_seed is None else self._declared_seed
@@ -168,10 +169,10 @@ class Trainer:
         with (
             Signals() as signals,
             preserved_generators(),
-            self._learning(),
+            self._learning(run),
             keeper.opened(progress, self._declared_seed is not None),
         ):
-            self._seed, self._runs, self._history = run.seeds.run, run.seeds.stage + 1, run.history
+            self._seed, self._history = run.seeds.run, run.history
             self._loop = Loop(run, keeper, progress, signals)
             self._loop.train()
         return run.history
@@ -191,19 +192,25 @@ class Trainer:
         with self._reading(loader) as batches:
             return self._learner.evaluator.predict(batches, self._seed, order)
 
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which the model has the averaged weights of `ema`, to sample from or to save."""
+        return self._learner.averaged()
+
     def stop(self) -> None:
         """Make `fit` return after the present step. With a `run_dir`, a later `fit` continues from there."""
         if self._loop is not None:
             self._loop.stop_requested = True
 
     @contextlib.contextmanager
-    def _learning(self) -> Iterator[None]:
+    def _learning(self, run: Run) -> Iterator[None]:
         learner = self._learner
         settings = initial_settings(learner)
         learner.start()
         try:
             yield
         finally:
+            if self._loop is not None and run.position.step:  # a run that made no step can be tried again as it was
+                self._runs = run.seeds.stage + 1
             self._loop = None
             remember_settings(learner, settings)
             if learner.update.average is not None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from treadle.core.errors import ConfigError
 from treadle.core.seeds import Stream, reseed
@@ -14,6 +14,7 @@ from treadle.training.ema import Average
 from treadle.training.finite import Watch, gradient_norm, non_finite
 from treadle.training.means import Reading, read_off_device, reading_of
 from treadle.training.objective import Objective
+from treadle.training.optimizers import parameters_of
 from treadle.training.schedules import Schedule
 from treadle.training.stepper import Stepper
 
@@ -121,9 +122,6 @@ class Update:
         """Drop what a run that failed left unread."""
         self._readings = []
 
-    def parameters(self) -> list[Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-
     def _is_sound(self, reading: Reading) -> bool:
         """Whether to go on with a loss. One still on the device is judged later, by `take_readings`."""
         loss = reading.terms["loss"]
@@ -132,7 +130,7 @@ class Update:
         if self.skip_nonfinite:
             return False
         what = f"the loss of step {reading.step} is {float(loss)}"
-        if reading.step > 1 and not all(p.isfinite().all() for p in self.parameters() if p.requires_grad):
+        if reading.step > 1 and not all(p.isfinite().all() for p in parameters_of(self.optimizer) if p.requires_grad):
             what += f", as a gradient at or just before step {reading.step - 1} left weights that are not finite"
         raise non_finite(what)
 
@@ -143,20 +141,20 @@ class Update:
         if self.scaler is not None:
             self.scaler.unscale_(self.optimizer)
         if correction != 1.0:
-            for parameter in self.parameters():
+            for parameter in parameters_of(self.optimizer):
                 if parameter.grad is not None:
                     parameter.grad.mul_(correction)
         checks = self.scaler is not None or self.skip_nonfinite
         if not checks and self.clip_norm is None:
             return None
-        norm = gradient_norm(self.parameters())
+        norm = gradient_norm(parameters_of(self.optimizer))
         if checks and not math.isfinite(norm):
             if self.scaler is None:
                 return Skip.NON_FINITE
             self.scaler.update()
             return Skip.OVERFLOW
         if self.clip_norm is not None:
-            nn.utils.clip_grads_with_norm_(self.parameters(), self.clip_norm, norm)
+            nn.utils.clip_grads_with_norm_(parameters_of(self.optimizer), self.clip_norm, norm)
         return None
 
     def _skip(self, reason: Skip) -> Skip:

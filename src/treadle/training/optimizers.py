@@ -1,0 +1,87 @@
+"""Checking a user's optimizer, and loading its state so that it carries on exactly."""
+
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from treadle.core.errors import ConfigError
+
+
+def check_optimizer(optimizer: object, modules: Collection[nn.Module], precision: str) -> None:
+    """Refuse an optimizer that cannot train these modules."""
+    if not isinstance(optimizer, Optimizer):
+        raise ConfigError(
+            f"optimizer must be a torch optimizer, as in torch.optim.AdamW(model.parameters()), but is "
+            f"{optimizer!r}. Check the order of the arguments."
+        )
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is inspect.Parameter.empty:
+        raise ConfigError(
+            f"optimizer: {type(optimizer).__name__} needs a closure to run the forward pass several times a "
+            "step, which Treadle does not give. Use a first-order optimizer."
+        )
+    parameters = parameters_of(optimizer)
+    if len(_strangers(optimizer, modules)) == len(parameters):
+        raise ConfigError("optimizer has none of this model's parameters. Build it from model.parameters().")
+    if precision == "fp16" and any(p.dtype == torch.float16 and p.requires_grad for p in parameters):
+        raise ConfigError('precision="fp16" keeps the weights in float32. Leave out model.half().')
+
+
+def refuse_strangers(optimizer: Optimizer, modules: Collection[nn.Module]) -> None:
+    """Refuse an optimizer that trains something which no checkpoint or best model would hold."""
+    if strangers := _strangers(optimizer, modules):
+        raise ConfigError(
+            f"optimizer has parameters that belong to neither the model nor loss_fn ({len(strangers)} of them), so "
+            "no checkpoint would hold them. Make them part of the model, and build the optimizer after that."
+        )
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def group_names(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> list[list[str | None]]:
+    """The names of the parameters in each group."""
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    return [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
+
+
+def load_optimizer(optimizer: Optimizer, state: dict[str, Any], *, keep_dtypes: bool) -> None:
+    """Load a `state_dict`. Torch casts all state to its parameter's dtype; `keep_dtypes` undoes that."""
+    optimizer.load_state_dict(state)
+    optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler's next step warns
+    numbers = [number for group in state["param_groups"] for number in group["params"]]
+    for number, parameter in zip(numbers, parameters_of(optimizer), strict=True) if keep_dtypes else ():
+        for name, saved in state["state"].get(number, {}).items():
+            live = optimizer.state[parameter].get(name)
+            if isinstance(saved, Tensor) and isinstance(live, Tensor) and live.dtype != saved.dtype and name != "step":
+                optimizer.state[parameter][name] = saved.to(live.device)
+    fit_state(optimizer)
+
+
+def fit_state(optimizer: Optimizer) -> None:
+    """Give optimizer state its parameter's device and strides. Fused kernels assume both, silently."""
+    if any(state[name].device != parameter.device for parameter, state, name in _misfits(optimizer)):
+        optimizer.load_state_dict(optimizer.state_dict())  # torch knows which counters stay on the CPU
+    for parameter, state, name in _misfits(optimizer):
+        state[name] = torch.empty_like(parameter, dtype=state[name].dtype).copy_(state[name])
+
+
+def _misfits(optimizer: Optimizer) -> list[tuple[Tensor, dict[str, Any], str]]:
+    return [
+        (parameter, state, name)
+        for parameter, state in optimizer.state.items()
+        if isinstance(parameter, Tensor) and parameter.ndim
+        for name, value in state.items()
+        if isinstance(value, Tensor) and value.layout == torch.strided and value.shape == parameter.shape
+        if (value.device, value.stride()) != (parameter.device, parameter.stride())
+    ]
+
+
+def _strangers(optimizer: Optimizer, modules: Collection[nn.Module]) -> list[Tensor]:
+    known = {id(parameter) for module in modules for parameter in module.parameters()}
+    return [parameter for parameter in parameters_of(optimizer) if id(parameter) not in known]
