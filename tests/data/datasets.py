@@ -51,3 +51,7 @@ class Counting(IterableDataset):
         info = get_worker_info()
         start, stride = (info.id, info.num_workers) if info and self.shards_itself else (0, 1)
         return ((number, random.random()) for number in range(start, 12, stride))
+
+
+def mark_dataset(worker):
+    get_worker_info().dataset[0] = 100 + worker

@@ -8,10 +8,10 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Subset, TensorDataset, get_worker_info
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Subset, TensorDataset
 
 import treadle
-from tests.data.datasets import Counting, Draws, Epochs, Faulty
+from tests.data.datasets import Counting, Draws, Epochs, Faulty, mark_dataset
 from tests.helpers import Augmented, assert_equal, next_draws
 from treadle import Loader
 from treadle.data import Arrays
@@ -135,10 +135,7 @@ def test_two_passes_at_once_do_not_mix():
 
 
 def test_worker_init_fn_reaches_the_users_dataset():
-    def start(worker):
-        get_worker_info().dataset[0] = 100 + worker
-
-    assert [int(batch) for batch in Loader([0, 1], num_workers=1, worker_init_fn=start)] == [100, 1]
+    assert [int(batch) for batch in Loader([0, 1], num_workers=1, worker_init_fn=mark_dataset)] == [100, 1]
 
 
 @pytest.mark.parametrize("shards_itself", [False, True])

@@ -25,7 +25,7 @@ def job_with(loader, **options):
     job = noisy_job(workers=0 if loader == "none" else 2, size=40, **options)
     job.valid.num_workers = job.train.num_workers
     if loader == "stock":
-        job.train = DataLoader(Augmented(40), 4, shuffle=True, num_workers=2)
+        job.train = DataLoader(Augmented(40), 4, shuffle=True, num_workers=2, multiprocessing_context="fork")
     return job
 
 

@@ -24,7 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _run(list(sys.argv[1:] if arguments is None else arguments))
     except TreadleError as error:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        kind = next(kind for kind in type(error).__mro__ if kind.__module__ == TreadleError.__module__)  # a public one
+        print(f"{kind.__name__}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
