@@ -69,9 +69,11 @@ def test_a_signal_to_the_whole_group_finishes_the_step_and_saves(number, where, 
     with script("pause_in", where, loader) as process:
         workers = paused(process)
         assert len(workers) >= (0 if loader == "none" else 2)
+        forked = [worker for worker in workers if worker.cmdline() == process.args]
         os.killpg(process.pid, number)
         if loader == "stock":
-            assert_gone(workers)  # they die mid-step, which torch would raise
+            assert len(forked) == 2
+            assert_gone(forked)  # they die mid-step, which torch would raise
         output, errors = process.communicate("\n", timeout=60)
         assert process.returncode in (128 + number, -number), errors
         assert_gone(workers)

@@ -22,14 +22,13 @@ class Stepper:
         is_stock = kind.__module__.startswith("torch.optim.") and _is_torchs(kind.step, "profile_hook_step")
         self._step = kind.step.__wrapped__ if is_stock else None
         self.runs_other_code = True  # whether anything but torch's arithmetic takes part in a step, or watches it
-        self._own = vars(optimizer)
-        patch = self._own.get("step")  # a scheduler adds one, only to note that `step` was called
+        patch = vars(optimizer).get("step")  # a scheduler adds one, only to note that `step` was called
         self._harmless_patch = patch if _is_torchs(patch, "patch_track_step_called") else None
         self._global_hooks = _torch_optimizer._global_optimizer_pre_hooks, _torch_optimizer._global_optimizer_post_hooks
 
     def zero_grad(self) -> None:
         """Begin a step."""
-        own = self._own
+        own = vars(self.optimizer)
         self.runs_other_code = bool(
             self._step is None
             or own.get("step") is not self._harmless_patch
@@ -51,7 +50,7 @@ class Stepper:
             self.optimizer.step()
         else:
             self._step(self.optimizer)
-            self._own["_opt_called"] = True  # as the scheduler's patch would have noted
+            vars(self.optimizer)["_opt_called"] = True  # as the scheduler's patch would have noted
 
 
 def _is_torchs(function: Any, made_by: str) -> bool:

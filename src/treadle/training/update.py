@@ -90,10 +90,11 @@ class Update:
             (loss if self.scaler is None else self.scaler.scale(loss)).backward()
         if total == 0:
             return self._skip(Skip.EMPTY)
-        if skip := self._finish_gradients(expected / total if expected else 1.0):
-            self._readings += readings if skip is Skip.OVERFLOW else ()  # the losses themselves were sound
+        skip = self._finish_gradients(expected / total if expected else 1.0)
+        if skip is None or skip is Skip.OVERFLOW:  # an overflow leaves the losses themselves sound
+            self._readings += readings
+        if skip is not None:
             return self._skip(skip)
-        self._readings += readings
 
         if key is not None and (self.schedule is not None or self._stepper.runs_other_code):
             reseed(key[0], Stream.UPDATE, step)
