@@ -165,8 +165,8 @@ def test_auto_turns_to_workers_for_slow_data_and_the_batches_stay_the_same():
     [
         ("raise", 0, r"(?s)example 5 .*ZeroDivisionError.*datasets\.py"),
         ("raise", 2, r"(?s)^reading example 5 .*ZeroDivisionError.*datasets\.py"),
-        ("hang", 2, "timed out"),
-        ("die", 2, "exited unexpectedly"),
+        ("hang", 2, r"(?s)timed out after 3 s, while reading example 5.*datasets\.py"),
+        ("die", 2, "exit code 7 while reading example 5"),
     ],
 )
 def test_a_failing_example_is_an_error_and_leaves_no_worker(fault, workers, message):

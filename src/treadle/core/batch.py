@@ -32,12 +32,53 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return batch
 
 
+def pinned(batch: Any) -> Any:
+    """The batch in page-locked memory. A class of the user's takes part through its own `pin_memory`."""
+    if isinstance(batch, Tensor):
+        return batch.pin_memory() if batch.is_cpu else batch
+    if not isinstance(batch, _PLAIN) and callable(getattr(type(batch), "pin_memory", None)):
+        return batch.pin_memory()
+    parts = _parts(batch)
+    return batch if parts is None else _rebuilt(batch, [pinned(part) for part in parts])
+
+
 def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
     """The same structure, with `function` applied to each tensor."""
     if isinstance(batch, Tensor):
         return function(batch)
     parts = _parts(batch)
     return batch if parts is None else _rebuilt(batch, [map_tensors(function, part) for part in parts])
+
+
+def fields_of(batch: Any) -> dict[Any, Any] | None:
+    """The fields of a container, by key, attribute or position. None for anything else."""
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    if isinstance(batch, list | tuple):
+        return dict(zip(getattr(batch, "_fields", range(len(batch))), batch, strict=True))
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+    return None
+
+
+def with_fields(batch: Any, fields: dict[Any, Any]) -> Any:
+    """A container like `batch` that holds `fields`, which are named as `fields_of` names them."""
+    if isinstance(batch, list | tuple):
+        return type(batch)(**fields) if hasattr(batch, "_fields") else type(batch)(fields.values())
+    if isinstance(batch, Mapping) and not isinstance(batch, MutableMapping):
+        make: Any = type(batch)
+        return make(fields)
+    clone = copy.copy(batch)  # keeps what a subclass carries beside its fields
+    if isinstance(batch, MutableMapping):
+        for name, value in getattr(batch, "__dict__", {}).items():
+            if type(value) is dict:  # the items of a wrapper live in a dict, which the copy would share
+                vars(clone)[name] = dict(value)
+        for key, value in fields.items():
+            clone[key] = value
+    else:
+        for name, value in fields.items():
+            object.__setattr__(clone, name, value)  # the class may be frozen
+    return clone
 
 
 def count_examples(batch: Any) -> int:
@@ -128,18 +169,5 @@ def _rebuilt(batch: Any, parts: list[Any]) -> Any:
     """A container like `batch` that holds `parts`."""
     if isinstance(batch, list | tuple):
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
-    if isinstance(batch, MutableMapping):
-        clone = copy.copy(batch)  # keeps what a subclass carries beside its items
-        for name, value in getattr(batch, "__dict__", {}).items():
-            if type(value) is dict:  # the items of a wrapper live in a dict, which the copy would share
-                vars(clone)[name] = dict(value)
-        for key, part in zip(batch, parts, strict=True):
-            clone[key] = part
-        return clone
-    if isinstance(batch, Mapping):
-        make: Any = type(batch)
-        return make(dict(zip(batch, parts, strict=True)))
-    clone = copy.copy(batch)
-    for field, part in zip(dataclasses.fields(batch), parts, strict=True):
-        object.__setattr__(clone, field.name, part)  # the class may be frozen
-    return clone
+    names = batch if isinstance(batch, Mapping) else [field.name for field in dataclasses.fields(batch)]
+    return with_fields(batch, dict(zip(names, parts, strict=True)))

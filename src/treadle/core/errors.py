@@ -1,15 +1,17 @@
-"""Errors and warnings. Each message says what happened, where, and what to do."""
+"""Errors, warnings and notes. Each message says what happened, where, and what to do."""
 
 import contextlib
 import math
 import numbers
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
 
 _PACKAGE = Path(__file__).parents[1]
+_NOTES: ContextVar[Callable[[str], None] | None] = ContextVar("notes", default=None)
 
 
 class TreadleError(Exception):
@@ -54,6 +56,24 @@ def warn(code: str, message: str) -> None:
     while frame is not None and any(map(Path(frame.f_code.co_filename).is_relative_to, inner)):
         level, frame = level + 1, frame.f_back
     warnings.warn(TreadleWarning(message, code), stacklevel=level)
+
+
+def note(line: str) -> None:
+    """Tell the user of a choice or a count, which is no mistake. It goes to a run's display, or to stderr."""
+    if (show := _NOTES.get()) is not None:
+        show(line)
+    elif sys.stderr is not None:
+        print(line, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def notes_to(show: Callable[[str], None]) -> Iterator[None]:
+    """A context in which notes go to `show`."""
+    token = _NOTES.set(show)
+    try:
+        yield
+    finally:
+        _NOTES.reset(token)
 
 
 def whole_number(name: str, value: object, *, least: int = 1) -> int:

@@ -30,6 +30,9 @@ class Stream(enum.IntEnum):
     EVALUATE = 5
     CALLBACK = 6
     STAGE = 7
+    PRIVATE = 8
+    SHARD = 9
+    WORKER = 10
 
 
 _KEY = struct.Struct("<5Q")

@@ -1,7 +1,6 @@
 """One way for the Trainer to read any data: start at a position, and take batches with their counts."""
 
 import contextvars
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -22,10 +21,12 @@ from torch.utils.data import (
 from treadle.core.batch import count_examples
 from treadle.core.errors import ConfigError, DataError, warn
 from treadle.core.seeds import Stream, reseed
-from treadle.data.fetch import Counted
+from treadle.data.fetch import Batches, Counted
 from treadle.data.fingerprint import fingerprint, length_of, sampler_fingerprint
-from treadle.data.loader import WRAPPED_EPOCH, Batches, Loader, has_state, why_empty
+from treadle.data.iterated import has_state
+from treadle.data.loader import WRAPPED_EPOCH, Loader, why_empty
 from treadle.data.order import generators_of, samplers_within
+from treadle.data.streamed import Streamed
 
 
 class Feed:
@@ -79,7 +80,7 @@ class Feed:
         window += itertools.islice(self._batches, count - len(window))
         self._taken += len(window)
         ended = len(window) < count
-        if not ended and self._may_have_ended(window):
+        if not ended and self._taken == self.length:  # a length is only a claim
             self._saved_before_peek = None if self._stateful is None else self._stateful.state_dict()
             self._peeked = list(itertools.islice(self._batches, 1))
             ended = not self._peeked
@@ -145,10 +146,6 @@ class Feed:
         self._generator_states = [generator.get_state() for generator in self._generators]
         return self._replayed(seed, epoch, first, start)
 
-    def _may_have_ended(self, window: list[Counted]) -> bool:
-        """Whether to look for another batch at once. A length is only a claim."""
-        return self._taken == self.length
-
     def _resume(self, epoch: int, start: int, announce: Callable[[], None]) -> int:
         """`_restore`, and call `set_epoch`, in the order in which the state was saved: that may rewind the data."""
         within = start > 0 and self._stateful is not None
@@ -198,16 +195,32 @@ class Feed:
 
 
 class LoaderFeed(Feed):
-    """A Loader, which seeks to the position. Only an iterable dataset in it can have state."""
+    """A Loader, which seeks to the position. Only an iterable dataset in it adds state."""
 
     data: Loader
 
     def __init__(self, data: Loader, name: str) -> None:
         super().__init__(data, name)
-        self._stateful, self._generators = data.dataset if data._streams_with_state() else None, []
+        self._source, self._generators = data._source, []
+        self._stateful = None if self._source.state_dict() is None else self._source
+        self._can_step_back = isinstance(self._source, Streamed)  # its state is a few numbers, and its own
+
+    @property
+    def survives_failure(self) -> bool:
+        return self._can_step_back or not self._source.keeps_position
 
     def seed_or(self, default: int) -> int:
         return self.data.seed
+
+    def take(self, count: int) -> tuple[list[Counted], bool]:
+        if not self._can_step_back:
+            return super().take(count)
+        before = self.state_dict()
+        try:
+            return super().take(count)
+        except Exception:
+            self._resumed = before
+            raise
 
     def describe(self) -> dict[str, Any]:
         order = self.data._order
@@ -222,17 +235,12 @@ class LoaderFeed(Feed):
         }
 
     def _read(self, seed: int, epoch: int, start: int, ahead: int, pin: bool) -> Batches:
-        announce = functools.partial(self.data._fetcher.announce, seed, epoch)
-        first = 0 if self._stateful is None else self._resume(epoch, start, announce)
-        length, batches = self.data._read(seed, epoch, start, first=first, ahead=ahead, pin=pin)
+        state, self._resumed = self._resumed, None
+        if state is not None and "own" in state:
+            self._source.load_state_dict(state["own"])
+        length, batches = self.data._read(seed, epoch, start, ahead=ahead, pin=pin)
         self.length = self.length if length is None else length
         return batches
-
-    def _may_have_ended(self, window: list[Counted]) -> bool:
-        # A short batch has run a stream to its end, so its state may already be that of the next epoch.
-        return self._taken == self.length or (
-            self._stateful is not None and window[-1][1] < (self.data.batch_size or 0)
-        )
 
 
 def feed_for(data: Any, name: str) -> Feed:

@@ -1,9 +1,8 @@
 """Making one batch from its key. The same code runs in the training process and in workers."""
 
 import contextlib
-import itertools
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,16 @@ from treadle.core.batch import count_examples
 from treadle.core.errors import DataError, TreadleError
 from treadle.core.seeds import Stream, reseed
 from treadle.data.arrays import as_rows, reads_as, whole_batches
+from treadle.data.collate import Mismatch, collate
+from treadle.data.holdings import Holdings, holdings_of, seeded_privately
 from treadle.data.order import Indices
+from treadle.data.skips import Skipped
 
 Counted = tuple[Any, int]  # a batch, and the number of examples in it
+Batches = Generator[Counted, None, None]
+
+NOTHING: Counted = (None, 0)  # holds the place of a batch whose examples were all skipped
+NOWHERE = -1
 
 _told: dict[int, tuple[object, int]] = {}  # for each dataset, who last called its `set_epoch`, and with what
 
@@ -28,13 +34,19 @@ class Fetcher:
         self,
         dataset: Any,
         batched: bool,
-        collate_fn: Callable[[Any], Any] | None,
-        batch_transform: Callable[[Any], Any] | None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        batch_transform: Callable[[Any], Any] | None = None,
+        *,
+        skips: bool = False,
+        keeps_own_order: bool = False,  # so a generator in the dataset may be part of its state, and is left alone
     ) -> None:
         self.dataset = dataset
         self.batched = batched
         self.collate_fn = collate_fn or (default_collate if batched else default_convert)
         self.batch_transform = batch_transform
+        self.skips, self.keeps_own_order = skips, keeps_own_order
+        self.skipped: list[Skipped] = []
+        self.place: Any = [NOWHERE]  # which example is being read. A worker shares it, in case it dies there
         self._listeners = _epoch_listeners(dataset)
         self._token = object()
         self.refresh()
@@ -43,47 +55,81 @@ class Fetcher:
         """Look at the dataset again: between epochs, users edit a subset's indices and swap tensors."""
         self._gather = whole_batches(self.dataset) if self.batched and self.collate_fn is default_collate else None
         self.runs_user_code = self._gather is None or self.batch_transform is not None or bool(self._listeners)
+        parts = self.user_parts() | ({"dataset": None} if self.keeps_own_order else {})
+        self._generators = list(holdings_of(parts).generators.values()) if self.runs_user_code else []
+
+    def user_parts(self) -> dict[str, Any]:
+        return {"dataset": self.dataset, "collate_fn": self.collate_fn, "batch_transform": self.batch_transform}
+
+    def holdings(self) -> Holdings:
+        return holdings_of(self.user_parts())
 
     def fetch(self, seed: int, epoch: int, number: int, indices: Indices) -> Counted:
         """Batch `number` of an epoch. The global generators are the caller's to preserve."""
         if not self.runs_user_code:  # so nothing can draw
             return self._whole(indices), len(indices)
-        with _one_thread():
-            self.announce(seed, epoch)
-            reseed(seed, Stream.LOAD, epoch, number)
-            if not self.batched:
-                batch = self._transformed(self._collated(self._example(indices), number), number)
-                return batch, count_examples(batch)
-            batch = self._whole(indices) if self._gather else self._collated(self._examples(indices), number)
-            return self._transformed(batch, number), len(indices)
+        self.announce(seed, epoch)
+        with self.seeded(seed, epoch, number):
+            if self._gather is not None:
+                return self._transformed(self._whole(indices), number), len(indices)
+            keys = [indices] if not self.batched else indices.tolist() if type(indices) is np.ndarray else indices
+            if self.batched and _reads_batches(self.dataset):
+                return self.batch_of(*self._read_together(keys), number)
+            return self.batch_of(*self.read_each(self.dataset.__getitem__, keys, keys), number)
 
-    def stream(self, seed: int, epoch: int, size: int | None, drop_last: bool, first: int = 0) -> Iterator[Counted]:
-        """The batches of an iterable dataset, which is about to give batch `first` of an epoch."""
-        source = None
-        for number in itertools.count(first):
-            with _one_thread():
-                self.announce(seed, epoch)
-                reseed(seed, Stream.LOAD, epoch, number)
-                try:
-                    source = iter(self.dataset) if source is None else source
-                    examples = list(itertools.islice(source, size or 1))
-                except Exception as error:
-                    raise _failed(f"reading batch {number} of the dataset", error) from error
-                if not examples or (drop_last and len(examples) != size):
-                    return
-                batch = self._collated(examples if self.batched else examples[0], number)
-                batch = self._transformed(batch, number)
-            yield batch, len(examples) if self.batched else count_examples(batch)
-            if len(examples) < (size or 1):
-                return
+    @contextlib.contextmanager
+    def seeded(self, seed: int, epoch: int, number: int, stream: Stream = Stream.LOAD, part: int = 0) -> Iterator[None]:
+        """A context for users' code. Workers run torch on one thread, and a large sum rounds differently on several."""
+        reseed(seed, stream, epoch, number, part)
+        if (threads := torch.get_num_threads()) > 1:
+            torch.set_num_threads(1)
+        try:
+            if self._generators:
+                with seeded_privately(self._generators, seed, stream, epoch, number, part):
+                    yield
+            else:
+                yield
+        finally:
+            if threads > 1:
+                torch.set_num_threads(threads)
 
     def announce(self, seed: int, epoch: int) -> None:
         """Call `set_epoch` once an epoch, and again if another loader may have changed it meanwhile."""
         for listener in self._listeners:
             if _told.get(id(listener)) != (self._token, epoch):
-                reseed(seed, Stream.ORDER, epoch, 1)  # every process must draw alike in there
-                listener.set_epoch(epoch)
+                with self.seeded(seed, epoch, 1, Stream.ORDER):  # every process must draw alike in there
+                    listener.set_epoch(epoch)
                 _told[id(listener)] = (self._token, epoch)
+
+    def read_each(self, read: Callable[[Any], Any], items: Any, keys: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
+        """The example for each item, and their keys, less any that are skipped."""
+        examples, lost, place = [], set(), self.place
+        for place[0], item in enumerate(items):
+            try:
+                examples.append(read(item))
+            except Exception as error:
+                key = keys[place[0]]
+                if not self.skips or isinstance(error, MemoryError):  # which is no fault of the example's
+                    raise failed(f"reading example {key!r}", error) from error
+                self.skipped.append(Skipped(key, f"example {key!r} failed with {type(error).__name__}: {error}"))
+                lost.add(place[0])
+        place[0] = NOWHERE
+        return examples, [key for position, key in enumerate(keys) if position not in lost] if lost else keys
+
+    def batch_of(self, examples: Any, keys: Sequence[Any], number: int) -> Counted:
+        """Collate and transform the examples with these keys."""
+        if self.skips and not len(keys):
+            return NOTHING
+        try:
+            collated = (collate if self.collate_fn is default_collate else self.collate_fn)(
+                examples if self.batched else examples[0]
+            )
+        except Mismatch as error:
+            raise DataError(error.naming(keys) if error.examples is examples else str(error)) from None
+        except Exception as error:
+            raise failed(f"collating batch {number}", error) from error
+        batch = self._transformed(collated, number)
+        return batch, len(keys) if self.batched else count_examples(batch)
 
     def _whole(self, indices: Indices) -> Any:
         assert self._gather is not None
@@ -91,30 +137,17 @@ class Fetcher:
             own = isinstance(indices, np.ndarray)
             return self._gather(indices if own else as_rows(indices, len(self.dataset)))
         except (IndexError, TypeError) as error:
-            raise _failed("reading a batch by the indices of the sampler or subset", error) from error
+            raise failed("reading a batch by the indices of the sampler or subset", error) from error
 
-    def _examples(self, indices: Indices) -> Any:
-        keys = indices.tolist() if isinstance(indices, np.ndarray) else indices
-        if not _reads_batches(self.dataset):
-            return [self._example(key) for key in keys]
+    def _read_together(self, keys: Sequence[Any], *, sound: bool = False) -> tuple[Any, Sequence[Any]]:
         try:
-            return self.dataset.__getitems__(keys)
+            return self.dataset.__getitems__(keys), keys
         except Exception as error:
-            raise _failed(f"reading examples {keys}", error) from error
-
-    def _example(self, key: Any) -> Any:
-        try:
-            return self.dataset[key]
-        except Exception as error:
-            raise _failed(f"reading example {key!r}", error) from error
-
-    def _collated(self, examples: Any, number: int) -> Any:
-        try:
-            return self.collate_fn(examples)
-        except Exception as error:
-            remedy = "Examples of different shapes or types need a collate_fn that pads or lists them."
-            default = self.collate_fn is default_collate
-            raise _failed(f"collating batch {number}", error, remedy if default else "") from error
+            # One at a time, to find which fail.
+            good = keys if sound else self.read_each(lambda key: self.dataset.__getitems__([key]), keys, keys)[1]
+            if len(good) == len(keys):
+                raise failed(f"reading examples {keys}", error) from error
+        return self._read_together(good, sound=True) if good else ([], [])
 
     def _transformed(self, batch: Any, number: int) -> Any:
         if self.batch_transform is None:
@@ -122,28 +155,28 @@ class Fetcher:
         try:
             transformed = self.batch_transform(batch)
         except Exception as error:
-            raise _failed(f"batch_transform on batch {number}", error) from error
+            raise failed(f"batch_transform on batch {number}", error) from error
         if transformed is None:
             raise DataError("batch_transform returned None. Make it return the batch.")
         return transformed
 
 
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    """Workers run torch on one thread, and a large sum rounds differently on several."""
-    threads = torch.get_num_threads()
-    if threads > 1:
-        torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        if threads > 1:
-            torch.set_num_threads(threads)
+def is_something(item: Counted) -> bool:
+    """Whether an item has a batch, and is not the place of one."""
+    return item[1] > 0 or item[0] is not None
+
+
+def failed(what: str, error: Exception) -> DataError:
+    """An error that holds its own traceback as text, since no other kind leaves a worker."""
+    if isinstance(error, TreadleError):
+        return DataError(f"{what} failed: {error}")
+    frames = "".join(traceback.format_tb(error.__traceback__)[1:])
+    return DataError(f"{what} failed with {type(error).__name__}: {error}\n{frames}".rstrip())
 
 
 def _reads_batches(dataset: Any) -> bool:
     """Whether to call `__getitems__`: not if that would bypass a `__getitem__` written later."""
-    if reads_as(dataset, Subset):
+    if isinstance(dataset, Subset) and reads_as(dataset, Subset):
         return _reads_batches(dataset.dataset)
     for kind in type(dataset).__mro__:  # on the class, because a wrapper's __getattr__ forwards by accident
         if "__getitems__" in vars(kind) or "__getitem__" in vars(kind):
@@ -159,11 +192,3 @@ def _epoch_listeners(dataset: Any) -> list[Any]:
     if isinstance(dataset, ConcatDataset):
         return [listener for part in dataset.datasets for listener in _epoch_listeners(part)]
     return []
-
-
-def _failed(what: str, error: Exception, remedy: str = "") -> DataError:
-    """An error that holds its own traceback as text, since no other kind leaves a worker."""
-    if isinstance(error, TreadleError):
-        return DataError(f"{what} failed: {error}")
-    frames = "".join(traceback.format_tb(error.__traceback__)[1:])
-    return DataError(f"{what} failed with {type(error).__name__}: {error}\n{frames}{remedy}".rstrip())

@@ -13,6 +13,9 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from treadle.core.batch import map_tensors
 from treadle.data.arrays import Arrays, arrays_of
+from treadle.data.compact import Compact
+from treadle.data.samplers import ByLength, Weighted
+from treadle.data.stream import Stream
 
 _FILE_LISTS = ("samples", "paths", "files")
 _SAMPLED_ROWS, _SAMPLED_VALUES = 64, 64
@@ -32,7 +35,10 @@ def fingerprint(dataset: Any) -> dict[str, Any]:
         elif isinstance(data, ConcatDataset):
             for part in data.datasets:
                 visit(part)
-        elif isinstance(data, Arrays | TensorDataset | Tensor | np.ndarray | list | tuple):
+        elif isinstance(data, Stream):
+            add("shards", _file_names(data.shards) or b"%d" % len(data.shards))
+            add("order", repr((data.shuffle and data.buffer, data.lanes, data.endless)).encode())
+        elif isinstance(data, Arrays | TensorDataset | Tensor | np.ndarray | list | tuple | Compact):
             for array in arrays_of(data) if isinstance(data, Arrays | TensorDataset) else [data]:
                 add("values", b"".join(_sampled_rows(array)))
         else:
@@ -48,6 +54,10 @@ def fingerprint(dataset: Any) -> dict[str, Any]:
 def sampler_fingerprint(sampler: Any) -> str:
     """The class of a sampler, its number of draws, and a digest of the indices that it is limited to."""
     indices = sampler if isinstance(sampler, Sequence | np.ndarray) else getattr(sampler, "indices", None)
+    if isinstance(sampler, ByLength):
+        indices = np.concatenate([[sampler.shuffle], sampler.lengths, sampler._edges])
+    elif isinstance(sampler, Weighted):
+        indices = np.append(sampler.weights.view(np.int64), sampler.replacement)
     name = f"{type(sampler).__name__} {getattr(sampler, 'num_samples', '')}".strip()
     return name if indices is None else f"{name} {blake2b(_index_bytes(indices), digest_size=6).hexdigest()}"
 
@@ -114,13 +124,16 @@ def _value_bytes(value: Any) -> bytes:
 
 
 def _files(dataset: Any) -> bytes | None:
-    """A dataset's list of files, below their common folder so that moving the folder changes nothing."""
-    for name in _FILE_LISTS:
-        entries = getattr(dataset, name, None)
-        if isinstance(entries, list | tuple) and entries:
-            paths = [entry[0] if isinstance(entry, tuple) and entry else entry for entry in entries]
-            if all(isinstance(path, str | PurePath) for path in paths):
-                texts = [str(path).replace("\\", "/") for path in paths]
-                folder = os.path.commonprefix(texts).rfind("/") + 1  # noqa: RUF071 (cut back to a folder)
-                return "\n".join(text[folder:] for text in texts).encode(errors="backslashreplace")
-    return None
+    return next(filter(None, (_file_names(getattr(dataset, name, None)) for name in _FILE_LISTS)), None)
+
+
+def _file_names(entries: Any) -> bytes | None:
+    """A list of files, below their common folder so that moving the folder changes nothing."""
+    if not isinstance(entries, list | tuple | Compact) or not entries:
+        return None
+    paths = [entry[0] if isinstance(entry, tuple) and entry else entry for entry in entries]
+    if not all(isinstance(path, str | PurePath) for path in paths):
+        return None
+    texts = [str(path).replace("\\", "/") for path in paths]
+    folder = os.path.commonprefix(texts).rfind("/") + 1  # noqa: RUF071 (cut back to a folder)
+    return "\n".join(text[folder:] for text in texts).encode(errors="backslashreplace")

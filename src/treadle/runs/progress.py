@@ -25,7 +25,7 @@ class Progress:
         """Display a row of the history."""
 
     def summary(self, line: str) -> None:
-        """Display how the run ended."""
+        """Display a note, or how the run ended."""
 
     def say(self, line: str) -> None:
         """Print a line that the user must see, whatever they chose."""

@@ -13,7 +13,7 @@ from treadle.core.batch import join, map_tensors
 from treadle.core.errors import ConfigError
 from treadle.core.modules import eval_mode
 from treadle.core.seeds import Stream, reseed
-from treadle.data.fetch import Counted
+from treadle.data.fetch import Counted, is_something
 from treadle.metrics import Accuracy
 from treadle.training.means import Means, Reading, read_off_device, reading_of
 from treadle.training.objective import LossObjective, Objective, Output
@@ -109,7 +109,8 @@ def _seeded(batches: Iterable[Counted], seed: int | None) -> Iterator[Counted]:
     for number, item in enumerate(batches):
         if seed is not None:
             reseed(seed, Stream.EVALUATE, 0, number)
-        yield item
+        if is_something(item):
+            yield item
 
 
 def _widened(tensor: Tensor) -> Tensor:

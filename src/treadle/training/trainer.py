@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from treadle.core.device import world_size
-from treadle.core.errors import ConfigError
+from treadle.core.errors import ConfigError, notes_to
 from treadle.core.seeds import declared_seed, preserved_generators
 from treadle.data.feed import check_batches, feed_for, for_prediction
 from treadle.data.fetch import Counted
@@ -169,6 +169,7 @@ class Trainer:
         with (
             Signals() as signals,
             preserved_generators(),
+            notes_to(progress.summary),
             self._learning(run),
             keeper.opened(progress, self._declared_seed is not None),
         ):

@@ -72,6 +72,8 @@ class Update:
 
         self._stepper.zero_grad()
         for number, (batch, examples) in enumerate(window):
+            if batch is None and not examples:  # the Loader skipped all of it
+                continue
             if key is not None:
                 reseed(key[0], Stream.STEP, key[1], key[2][number])
             output, count = self.objective(self.model, batch, examples)

@@ -1,0 +1,248 @@
+"""Reading an `IterableDataset`, which has an order of its own: each example once, whatever the workers.
+
+A dataset that shards itself gets a reader in each worker, and their batches come in turn. Any other gets one reader.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+from torch.utils.data import ChainDataset, get_worker_info
+
+from treadle.core.errors import note, warn
+from treadle.core.seeds import Stream
+from treadle.data.fetch import NOWHERE, Batches, Counted, Fetcher, failed
+from treadle.data.holdings import holdings_of
+from treadle.data.indexed import Source
+from treadle.data.order import Order
+from treadle.data.workers.child import Desk
+from treadle.data.workers.crew import Crew
+from treadle.data.workers.pickling import Unsendable, dumps
+from treadle.data.workers.pool import Pool
+
+
+@dataclass
+class Place:
+    """How far one reader has been consumed."""
+
+    given: int = 0  # batches of this epoch
+    ended: bool = False
+    state: Any = None  # the dataset's own, if it has one and a worker holds it
+
+
+class Job(NamedTuple):
+    """What all readers of an epoch share."""
+
+    seed: int
+    epoch: int
+    batch_size: int
+    drop_last: bool
+    sends_state: bool
+
+
+class Iterated(Source):
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.keeps_position = has_state(dataset)
+        self._places: list[Place] = []
+        self._is_loaded = self._is_here = False
+        self._readers = {0: 1, 1: 1}  # for each worker count, once it is known
+        self._has_warned = False
+
+    def state_dict(self) -> dict[str, Any]:
+        places = [dict(vars(place)) for place in self._places]
+        if self.keeps_position and self._is_here:
+            places[0]["state"] = self.dataset.state_dict()
+        return {"readers": places}
+
+    def load_state_dict(self, state: Any) -> None:
+        self._places, self._is_loaded, self._is_here = [Place(**place) for place in state["readers"]], True, False
+
+    def read(self, order: Order, crew: Crew, seed: int, epoch: int, start: int) -> tuple[None, Batches]:
+        crew.settle_on_one("an IterableDataset's batches could depend on the count. Give a number for more")
+        job = Job(seed, epoch, order.batch_size or 1, order.drop_last, False)
+        return None, self._batches(crew, job, *self._beginning(start))
+
+    def _beginning(self, start: int) -> tuple[list[Place], bool, int]:
+        """Where the readers begin, if that is known; whether the dataset must be put there; the batches to replay."""
+        places, is_loaded, self._is_loaded = self._places, self._is_loaded, False
+        if is_loaded and start and places:
+            if self.keeps_position and start == sum(place.given for place in places):
+                return places, True, 0
+            return [Place() for _ in places], False, start
+        # Workers that were left in the middle of a pass have read ahead, so their state is given up.
+        carries = self.keeps_position and not self._is_here and (is_loaded or all(place.ended for place in places))
+        return [Place(state=place.state) for place in places] if carries else [], is_loaded, start
+
+    def _batches(self, crew: Crew, job: Job, places: list[Place], must_load: bool, replay: int) -> Batches:
+        given = 0
+        while True:
+            try:
+                for item in self._pass(crew, job, [dataclasses.replace(place) for place in places], must_load):
+                    given += 1
+                    if given > replay:
+                        yield item
+                    else:
+                        crew.fetcher.skipped.clear()
+                return
+            except Unsendable as error:
+                crew.do_without(error)
+                given, replay = 0, max(given, replay)
+
+    def _pass(self, crew: Crew, job: Job, places: list[Place], must_load: bool) -> Batches:
+        with crew.pool(holds_state=self.keeps_position) as pool:
+            places = self._open(crew, pool, job, places, must_load)
+            self._places, self._is_here = places, not pool.workers
+            depth = -(-crew.depth(len(pool.workers)) // len(places))
+
+            def ask(reader: int) -> None:
+                while len(pool[reader].pending) < depth and not places[reader].ended:
+                    pool[reader].send(_doing, _next)
+
+            for reader in range(len(places)):
+                ask(reader)
+            while waiting := [reader for reader, place in enumerate(places) if not place.ended]:
+                reader = min(waiting, key=lambda reader: places[reader].given)
+                place = places[reader]
+                item, place.ended, place.state = pool[reader].receive()
+                ask(reader)
+                if item is not None:
+                    place.given += 1
+                    yield item
+                    crew.check_open(pool)
+
+    def _open(self, crew: Crew, pool: Pool, job: Job, places: list[Place], must_load: bool) -> list[Place]:
+        """Start the readers. A position that was saved fixes how many there are."""
+        readers = len(places) or self._readers.get(crew.count)
+        if crew.count and not self._has_warned:
+            self._warn_of_generators(crew)
+        if readers is None:
+            readers, is_open = self._find_readers(crew, pool, job._replace(sends_state=self.keeps_position))
+            self._readers[crew.count] = readers
+            if is_open:
+                return [Place() for _ in range(readers)]
+        count = readers if crew.count or readers > 1 else 0
+        if count != len(pool.workers) or not count:  # so these do not hold the last epoch's state
+            pool.shrink()
+            crew.staff(pool, count, job.seed, job.epoch)
+            must_load = True
+        places = places or [Place() for _ in range(readers)]
+        job = job._replace(sends_state=self.keeps_position and count > 0)
+        for reader, place in enumerate(places):
+            pool[reader].send(_doing, _open, job, reader, place if must_load else Place(place.given))
+        for reader in range(readers):
+            pool[reader].receive()
+        return places
+
+    def _find_readers(self, crew: Crew, pool: Pool, job: Job) -> tuple[int, bool]:
+        """How many workers should read, and whether they are now at their first example.
+
+        A dataset shards itself if it asks how many workers there are, and gives them different first examples.
+        """
+        count, asked, firsts = crew.count, set[str](), set[bytes]()
+        pool.shrink()
+        if not isinstance(self.dataset, ChainDataset):  # whose parts may not all do alike
+            for workers in (range(1), range(1, count)):
+                crew.staff(pool, workers.stop, job.seed, job.epoch, told=count)
+                for reader in workers:
+                    pool[reader].send(_doing, _probe, job, reader)
+                for questions, first in [pool[reader].receive() for reader in workers]:
+                    asked |= questions
+                    firsts.add(first)
+                if not asked:
+                    break
+        if len(firsts) > 1 and "num_workers" in asked:
+            return count, True
+        if len(firsts) > 1:
+            warn(
+                "unsharded-iterable",
+                "this IterableDataset gives each worker other examples, but never asks how many workers there are, so "
+                "only one reads it. If it shards by a count of its own, examples are missing: make it use "
+                "get_worker_info().num_workers. If not, pass num_workers=1.",
+            )
+        else:
+            note(f"One worker reads this IterableDataset, not {count}, as each would give all of it.")
+        if asked:
+            pool.shrink()
+        return 1, bool(pool.workers)
+
+    def _warn_of_generators(self, crew: Crew) -> None:
+        self._has_warned = True
+        generators = holdings_of({"dataset": self.dataset}).generators
+        if generators and not (self.keeps_position or crew.options.persistent_workers):
+            warn(
+                "private-generator",
+                f"{next(iter(generators))} is a generator of the dataset's own. Each epoch's workers get a new copy "
+                "of it, so its draws repeat. Draw from the global generators, or pass persistent_workers=True.",
+            )
+
+
+class _Reader:
+    """One pass over the dataset, in the process that reads it."""
+
+    def __init__(self, fetcher: Fetcher, job: Job, reader: int, place: Place) -> None:
+        self.fetcher, self.job, self.reader = fetcher, job, reader
+        self.number, self.ended = place.given, place.ended
+        if place.given:  # in the order in which the state came about, as `set_epoch` may rewind the dataset
+            fetcher.announce(job.seed, job.epoch)
+        if place.state is not None:
+            fetcher.dataset.load_state_dict(place.state)
+        fetcher.announce(job.seed, job.epoch)
+        self._examples = self._read(self.number * job.batch_size)
+        # Readers draw alike up to their first example, so those that shuffle before they shard agree.
+        with fetcher.seeded(job.seed, job.epoch, 2, Stream.ORDER):
+            self.first = [] if place.given or place.ended else list(itertools.islice(self._examples, 1))
+
+    def next(self) -> tuple[Counted | None, bool, Any]:
+        """The next batch if there is one, whether the pass has ended, and the dataset's state."""
+        fetcher, job, item = self.fetcher, self.job, None
+        if not self.ended:
+            with fetcher.seeded(job.seed, job.epoch, self.number, part=self.reader):
+                examples = [*self.first, *itertools.islice(self._examples, job.batch_size - len(self.first))]
+                self.first, self.ended, fetcher.place[0] = [], len(examples) < job.batch_size, NOWHERE
+                if examples and not (self.ended and job.drop_last):
+                    first = self.number * job.batch_size
+                    item = fetcher.batch_of(examples, range(first, first + len(examples)), self.number)
+            self.number += 1
+        return item, self.ended, fetcher.dataset.state_dict() if job.sends_state else None
+
+    def _read(self, position: int) -> Iterator[Any]:
+        place = self.fetcher.place
+        place[0] = position
+        try:
+            for example in self.fetcher.dataset:
+                yield example
+                place[0] = position = position + 1
+        except Exception as error:
+            raise failed(f"reading example {position} of the dataset", error) from error
+
+
+def has_state(data: Any) -> bool:
+    return hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+
+
+def _open(desk: Desk, job: Job, reader: int, place: Place) -> None:
+    desk.readers[0] = _Reader(desk.fetcher, job, reader, place)
+
+
+def _probe(desk: Desk, job: Job, reader: int) -> tuple[set[str], bytes]:
+    """Open a reader, and report what it asked of `get_worker_info` and a digest of its first example."""
+    _open(desk, job, reader, Place())
+    info: Any = get_worker_info()
+    if not info.asked and reader == 0:  # so it will read alone, should it ask later
+        info.answers["num_workers"] = 1
+    try:
+        return set(info.asked), blake2b(dumps(desk.readers[0].first)).digest()
+    except Exception:  # what cannot be compared counts as different
+        return set(info.asked), str(reader).encode()
+
+
+def _next(desk: Desk) -> Any:
+    return desk.readers[0].next()
+
+
+def _doing(place: int) -> str:
+    return "making a batch" if place == NOWHERE else f"reading example {place} of the dataset"
