@@ -1,15 +1,20 @@
 """Small jobs and comparisons that the tests share."""
 
+import contextlib
 import json
+import multiprocessing
 import random
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from torch import nn
 
 import treadle
 
+METHODS = multiprocessing.get_all_start_methods()
 ROOT = Path(__file__).parents[1]
 TIMINGS = ("examples_per_s", "data_wait")
 
@@ -169,6 +174,21 @@ def assert_equal(actual, expected, where=""):
         assert torch.equal(actual, expected), f"{where}: {actual} != {expected}"
     else:
         assert actual == expected, f"{where}: {actual} != {expected}"
+
+
+def workers_alive():
+    return [child for child in multiprocessing.active_children() if psutil.pid_exists(child.pid)]
+
+
+def assert_gone(workers):
+    def running(worker):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return worker.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + 30
+    while any(map(running, workers)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def next_draws():

@@ -1,24 +1,22 @@
 import copy
+import gc
 import inspect
+import itertools
 import multiprocessing
 import os
+import sys
 import time
 
 import numpy as np
-import psutil
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Subset, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Subset, TensorDataset, get_worker_info
 
 import treadle
-from tests.data.datasets import Counting, Draws, Epochs, Faulty, mark_dataset
-from tests.helpers import Augmented, assert_equal, next_draws
+from tests.data.datasets import Counting, Draws, Epochs, Large, mark_dataset
+from tests.helpers import Augmented, assert_equal, next_draws, workers_alive
 from treadle import Loader
 from treadle.data import Arrays
-
-
-def workers_alive():
-    return [child for child in multiprocessing.active_children() if psutil.pid_exists(child.pid)]
 
 
 @pytest.mark.parametrize(
@@ -47,9 +45,10 @@ def test_it_takes_dataloaders_arguments_in_their_order():
         {"batch_size": 2, "collate_fn": len},
     ],
 )
+@pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("dataset", [[{"x": np.ones(2) * k, "s": "a"} for k in range(5)], Arrays(torch.arange(5))])
-def test_batches_are_dataloaders(dataset, options):
-    assert_equal(list(Loader(dataset, **options)), list(DataLoader(dataset, **options)))
+def test_batches_are_dataloaders(dataset, options, workers):
+    assert_equal(list(Loader(dataset, num_workers=workers, **options)), list(DataLoader(dataset, **options)))
 
 
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
@@ -138,54 +137,6 @@ def test_worker_init_fn_reaches_the_users_dataset():
     assert [int(batch) for batch in Loader([0, 1], num_workers=1, worker_init_fn=mark_dataset)] == [100, 1]
 
 
-@pytest.mark.parametrize("shards_itself", [False, True])
-def test_an_iterable_dataset_is_delivered_once_whatever_the_workers(shards_itself):
-    alone = list(Loader(Counting(shards_itself), 5, seed=0))
-    assert torch.cat([batch[0] for batch in alone]).tolist() == list(range(12))
-    assert_equal(list(Loader(Counting(shards_itself), 5, seed=0, num_workers=2)), alone)
-
-
-class Slow(Epochs):
-    def __len__(self):
-        return 30
-
-    def __getitem__(self, index):
-        time.sleep(0.05)
-        return index, torch.rand(()), os.getpid()
-
-
-def test_auto_turns_to_workers_for_slow_data_and_the_batches_stay_the_same():
-    batches = list(Loader(Slow(), num_workers="auto", seed=0))
-    assert (batches[0][2] == os.getpid(), batches[-1][2] == os.getpid()) == (True, False)
-    assert_equal([b[:2] for b in batches], [b[:2] for b in Loader(Slow(), num_workers=2, seed=0)])
-
-
-@pytest.mark.parametrize(
-    ("fault", "workers", "message"),
-    [
-        ("raise", 0, r"(?s)example 5 .*ZeroDivisionError.*datasets\.py"),
-        ("raise", 2, r"(?s)^reading example 5 .*ZeroDivisionError.*datasets\.py"),
-        ("hang", 2, r"(?s)timed out after 3 s, while reading example 5.*datasets\.py"),
-        ("die", 2, "exit code 7 while reading example 5"),
-    ],
-)
-def test_a_failing_example_is_an_error_and_leaves_no_worker(fault, workers, message):
-    with pytest.raises(treadle.DataError, match=message):
-        list(Loader(Faulty(fault), 2, num_workers=workers, timeout=3 if fault == "hang" else 0))
-    assert not workers_alive()
-
-
-@pytest.mark.filterwarnings("ignore:Got pickle error")
-def test_a_lambda_under_spawn_is_named():
-    with pytest.raises(treadle.DataError, match=r"(?s)lambda.*top level"):
-        list(Loader(range(4), num_workers=1, collate_fn=lambda x: x, multiprocessing_context="spawn"))
-
-
-def test_examples_that_do_not_stack_point_to_collate_fn():
-    with pytest.raises(treadle.DataError, match="collate_fn"):
-        list(Loader([torch.ones(2), torch.ones(3)], 2))
-
-
 @pytest.mark.parametrize(
     ("loader", "cause"), [(Loader([]), "empty"), (Loader(range(3), 4, drop_last=True), "drop_last")]
 )
@@ -207,6 +158,9 @@ def test_an_empty_epoch_is_an_error(loader, cause):
         ({"collate_fn": "pad"}, "collate_fn"),
         ({"timeout": -1}, "timeout"),
         ({"seed": -1}, "seed"),
+        ({"on_error": "ignore"}, "on_error"),
+        ({"max_skipped": 3}, "max_skipped"),
+        ({"dataset": Counting(), "on_error": "skip"}, "Stream"),
         ({"multiprocessing_context": "threads"}, "multiprocessing_context"),
         ({"dataset": Counting(), "shuffle": True}, "IterableDataset"),
         ({"dataset": (x for x in "ab")}, "dataset"),
@@ -218,7 +172,117 @@ def test_wrong_arguments_are_named(options, name):
         Loader(**{"dataset": range(4)} | options)
 
 
-@pytest.mark.filterwarnings("ignore:Got pickle error")
-def test_auto_stays_in_this_process_if_workers_cannot_start():
-    loader = Loader(Slow(), num_workers="auto", collate_fn=lambda rows: rows[0][0], multiprocessing_context="spawn")
-    assert list(loader) == list(range(30))
+@pytest.mark.parametrize("workers", [0, 2])
+def test_keys_need_not_be_numbers(workers):
+    dataset = {"a": 1, ("b", 2): 2, None: 3}
+    assert_equal(
+        list(Loader(dataset, 2, sampler=list(dataset), num_workers=workers)), [torch.tensor([1, 2]), torch.tensor([3])]
+    )
+    assert list(Loader(dataset, None, sampler=[("b", 2), "a"], num_workers=workers)) == [2, 1]
+
+
+@pytest.mark.parametrize("claimed", [None, 10, sys.maxsize])
+def test_an_endless_sampler_is_read_as_it_comes_and_any_position_is_the_same(claimed):
+    class Endless:
+        def __iter__(self):
+            while True:
+                yield from torch.randperm(10).tolist()
+
+        def __len__(self):
+            return claimed
+
+    def loader():
+        return Loader(range(10), 1000, sampler=Endless(), seed=0)
+
+    whole, sought = list(itertools.islice(loader(), 12)), loader()
+    sought.load_state_dict({"seed": 0, "epoch": 0, "batch": 9})
+    assert_equal(list(itertools.islice(sought, 3)), whole[9:])
+    assert torch.cat(whole).bincount().tolist() == [1200] * 10
+    assert len({tuple(batch.tolist()) for batch in whole}) == 12
+
+
+def test_the_generator_argument_decides_the_order():
+    def order(seed):
+        return next(iter(Loader(range(50), 50, True, generator=torch.Generator().manual_seed(seed)))).tolist()
+
+    assert order(1) == order(1) != order(2)
+
+
+def test_workers_know_who_they_are_and_take_batches_in_turn():
+    def describe(_):
+        info = get_worker_info()
+        return info.id, info.num_workers, info.seed - info.id, len(info.dataset)
+
+    loader = Loader(range(6), collate_fn=describe, num_workers=3)
+    first, second = list(loader), list(loader)
+    assert first == [(worker, 3, first[0][2], 6) for worker in (0, 1, 2, 0, 1, 2)]
+    assert first[0][2] != second[0][2]
+
+
+@pytest.mark.parametrize("prefetch", [1, 3])
+def test_prefetching_goes_as_far_as_it_is_told(prefetch):
+    reached = multiprocessing.get_context("fork").Value("i")
+
+    def note(rows):
+        reached.value = rows[0]
+
+    options = {"num_workers": 1, "prefetch_factor": prefetch, "multiprocessing_context": "fork"}
+    with Loader(range(20), collate_fn=note, **options) as loader:
+        batches = iter(loader)
+        next(batches)
+        while reached.value < prefetch:
+            time.sleep(0.01)
+        time.sleep(0.2)
+        assert reached.value == prefetch
+
+
+def test_persistent_workers_outlast_a_break_and_give_nothing_stale():
+    with Loader(Epochs(), num_workers=2, persistent_workers=True) as loader:
+        firsts = [next(iter(loader)) for _ in range(3)]
+    assert [int(batch[0]) for batch in firsts] == [0, 1, 2]
+    assert len({int(batch[1]) for batch in firsts}) == 1
+
+
+def test_a_loader_that_is_dropped_or_closed_midway_leaves_no_worker():
+    loader = Loader(range(9), num_workers=2, persistent_workers=True)
+    batches = iter(loader)
+    next(batches)
+    loader.num_workers = 1
+    loader.close()
+    with pytest.raises(treadle.DataError, match="closed"):
+        next(batches)
+    assert len(list(loader)) == 9
+    assert len(workers_alive()) == 1
+    del loader, batches
+    gc.collect()
+    assert not workers_alive()
+
+
+def test_large_tasks_and_large_answers_do_not_block_each_other():
+    keys = ["k" * 300_000 + str(number) for number in range(12)]
+    loader = Loader(
+        dict(zip(keys, keys, strict=True)), None, sampler=keys, num_workers=1, prefetch_factor=8, timeout=60
+    )
+    assert list(loader) == keys
+    assert len(list(Loader(range(3000), num_workers=1, prefetch_factor=3000, timeout=60))) == 3000
+
+
+def test_the_arguments_can_be_read_back():
+    options = {"pin_memory": True, "timeout": 2, "prefetch_factor": 3, "persistent_workers": True, "drop_last": True}
+    loader = Loader(range(4), 2, num_workers=1, **options)
+    assert {name: getattr(loader, name) for name in options} == options
+    assert len(list(loader)) == 2  # pinning is for an accelerator, and harmless without one
+    loader.close()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="pinning is for CUDA")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_pinning_reaches_tensors_and_a_classs_own_method(workers):
+    assert all(batch[0].is_pinned() for batch in Loader(Large(), 8, num_workers=workers, pin_memory=True))
+    assert next(iter(Loader([1], collate_fn=Pinnable, num_workers=workers, pin_memory=True))) == "pinned"
+
+
+class Pinnable(list):
+    def pin_memory(self):
+        return "pinned"

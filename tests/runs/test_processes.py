@@ -7,14 +7,13 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 import treadle
-from tests.helpers import ROOT, assert_equal, checkpoints, files_in, finished, noisy_job, on_disk
+from tests.helpers import ROOT, assert_equal, assert_gone, checkpoints, files_in, finished, noisy_job, on_disk
 from tests.runs.script import job_with
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -36,17 +35,6 @@ def paused(process):
     """Wait for the script to pause, and return its workers."""
     assert process.stdout.readline() == "paused\n", process.stderr.read()
     return psutil.Process(process.pid).children(recursive=True)
-
-
-def assert_gone(workers):
-    def running(worker):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return worker.status() != psutil.STATUS_ZOMBIE
-
-    deadline = time.monotonic() + 30
-    while any(map(running, workers)):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def assert_resumes_to_the_reference(loader):
@@ -104,16 +92,16 @@ def test_the_programs_own_handler_runs_after_the_save():
 
 
 def test_a_second_process_is_refused_until_the_first_is_killed():
-    with script("pause_in", "training", "workers") as process:
+    with script("pause_in", "training", "stock") as process:
         workers, before = paused(process), files_in("run")
         with pytest.raises(treadle.ResumeError, match="in use"):
-            job_with("none").fit(run_dir="run")
+            job_with("stock").fit(run_dir="run")
         assert files_in("run") == before
         for worker in workers:
             worker.suspend()  # so they outlive their parent, and must not hold its lock
         process.kill()
         process.wait()
-        assert_resumes_to_the_reference("none")
+        assert_resumes_to_the_reference("stock")
         for worker in workers:
             with contextlib.suppress(psutil.NoSuchProcess):
                 worker.resume()

@@ -4,10 +4,12 @@ How a key becomes generator states is part of the checkpoint format. Changing it
 run does next, so the tests pin it.
 """
 
+import ctypes
 import enum
 import os
 import random
 import struct
+import sys
 import threading
 from hashlib import blake2b
 from types import SimpleNamespace
@@ -103,7 +105,7 @@ class preserved_generators:
 
     def __enter__(self) -> None:
         self._torch = torch.default_generator.get_state()
-        self._python = random.getstate()
+        self._python: Any = random.getstate() if _TWISTER is None else (bytes(_TWISTER), _PYTHON.gauss_next)
         backend = _accelerator_in_use()
         devices = range(backend.device_count()) if backend else ()
         self._accelerator = [_BACKEND.get_rng_state(device) for device in devices]
@@ -119,7 +121,10 @@ class preserved_generators:
             np.random.set_state(self._normal)
         for device, state in enumerate(self._accelerator):
             _BACKEND.set_rng_state(state, device)
-        random.setstate(self._python)
+        if _TWISTER is None:
+            random.setstate(self._python)
+        else:
+            _TWISTER[:], _PYTHON.gauss_next = self._python
         torch.default_generator.set_state(self._torch)
 
 
@@ -130,6 +135,21 @@ class _Spare(threading.local):
         self.bits: list[np.random.BitGenerator] = []
 
 
+def _twister_of(generator: Any) -> memoryview | None:
+    """The memory of a `random.Random`'s state, if it is where CPython keeps it.
+
+    Copying that is thirty times quicker than `getstate`, which would take a tenth of a cheap batch's time.
+    """
+    *words, position = generator.getstate()[1]
+    state, start = struct.pack("i624I", position, *words), object.__basicsize__
+    if sys.implementation.name != "cpython" or type(generator).__basicsize__ < start + len(state):
+        return None
+    memory = memoryview((ctypes.c_char * len(state)).from_address(id(generator) + start)).cast("B")
+    return memory if memory == state else None
+
+
+_PYTHON: Any = random.seed.__self__  # type: ignore[attr-defined]
+_TWISTER = _twister_of(_PYTHON)
 _SPARE = _Spare()
 _NUMPY: Any = np.random  # its stubs do not export get_bit_generator and set_bit_generator
 _NO_BITS = SimpleNamespace(state={"bit_generator": "none"})

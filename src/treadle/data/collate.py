@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from treadle.core.batch import fields_of, with_fields
 from treadle.core.errors import ConfigError, DataError, one_of, whole_number
@@ -37,6 +38,8 @@ class Mismatch(DataError):
 def collate(examples: Sequence[Any]) -> Any:
     """What `default_collate` gives, also for dataclasses and for fields that are always None."""
     try:
+        if type(examples[0]) is tuple and tuple not in default_collate_fn_map:  # torch asks many questions first
+            return [default_collate(column) for column in zip(*examples, strict=True)]  # type: ignore[arg-type]
         return default_collate(examples)  # type: ignore[arg-type]
     except (TypeError, RuntimeError, KeyError, ValueError, IndexError, AttributeError):
         pass  # going field by field either manages, or finds the culprit

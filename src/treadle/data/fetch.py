@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,7 @@ class Fetcher:
         """Look at the dataset again: between epochs, users edit a subset's indices and swap tensors."""
         self._gather = whole_batches(self.dataset) if self.batched and self.collate_fn is default_collate else None
         self.runs_user_code = self._gather is None or self.batch_transform is not None or bool(self._listeners)
+        self._reads_batches = self.batched and _reads_batches(self.dataset)
         parts = self.user_parts() | ({"dataset": None} if self.keeps_own_order else {})
         self._generators = list(holdings_of(parts).generators.values()) if self.runs_user_code else []
 
@@ -73,25 +74,19 @@ class Fetcher:
             if self._gather is not None:
                 return self._transformed(self._whole(indices), number), len(indices)
             keys = [indices] if not self.batched else indices.tolist() if type(indices) is np.ndarray else indices
-            if self.batched and _reads_batches(self.dataset):
+            if self._reads_batches:
                 return self.batch_of(*self._read_together(keys), number)
             return self.batch_of(*self.read_each(self.dataset.__getitem__, keys, keys), number)
 
-    @contextlib.contextmanager
-    def seeded(self, seed: int, epoch: int, number: int, stream: Stream = Stream.LOAD, part: int = 0) -> Iterator[None]:
+    def seeded(self, seed: int, epoch: int, number: int, stream: Stream = Stream.LOAD, part: int = 0) -> Any:
         """A context for users' code. Workers run torch on one thread, and a large sum rounds differently on several."""
         reseed(seed, stream, epoch, number, part)
-        if (threads := torch.get_num_threads()) > 1:
-            torch.set_num_threads(1)
-        try:
-            if self._generators:
-                with seeded_privately(self._generators, seed, stream, epoch, number, part):
-                    yield
-            else:
-                yield
-        finally:
-            if threads > 1:
-                torch.set_num_threads(threads)
+        if not self._generators:
+            return _one_thread()
+        context = contextlib.ExitStack()
+        context.enter_context(seeded_privately(self._generators, seed, stream, epoch, number, part))
+        context.enter_context(_one_thread())
+        return context
 
     def announce(self, seed: int, epoch: int) -> None:
         """Call `set_epoch` once an epoch, and again if another loader may have changed it meanwhile."""
@@ -159,6 +154,19 @@ class Fetcher:
         if transformed is None:
             raise DataError("batch_transform returned None. Make it return the batch.")
         return transformed
+
+
+class _one_thread:
+    __slots__ = ("_threads",)
+
+    def __enter__(self) -> None:
+        self._threads = torch.get_num_threads()
+        if self._threads > 1:
+            torch.set_num_threads(1)
+
+    def __exit__(self, *_: object) -> None:
+        if self._threads > 1:
+            torch.set_num_threads(self._threads)
 
 
 def is_something(item: Counted) -> bool:

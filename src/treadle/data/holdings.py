@@ -72,7 +72,9 @@ def parts_of(value: Any) -> Iterator[tuple[str, Any]]:
             yield f"[{key!r}]", item
             if count == 0 and len(value) > _SHORT and not _may_hold_more(item):
                 break
-    elif kind is functools.partial:
+    if kind in (list, tuple, dict):
+        return
+    if kind is functools.partial:
         yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
     elif kind in (types.MethodType, types.BuiltinMethodType):
         yield ".__self__", value.__self__

@@ -75,7 +75,8 @@ def _served(crew: Crew, tasks: Iterator[Task], asked: collections.deque[tuple[Ta
         for seed, epoch, number, indices in itertools.islice(tasks, room):
             # As a list, rows are checked against the worker's copy of the dataset, which may be older than they are.
             task = seed, epoch, number, indices.tolist() if batched and type(indices) is np.ndarray else indices
-            worker = min(pool.workers[:count], key=lambda worker: len(worker.pending))
+            # With a fixed count, in strict turn as torch does, so that what worker_init_fn sets up repeats.
+            worker = min(pool.workers[:count], key=_backlog) if crew.wanted == "auto" else pool.workers[number % count]
             asked.append((task, worker))
             worker.send(functools.partial(_doing, number, task[3] if batched else [indices]), _fetch, *task)
 
@@ -89,6 +90,10 @@ def _served(crew: Crew, tasks: Iterator[Task], asked: collections.deque[tuple[Ta
             crew.check_open(pool)
             if not asked:  # the count may have just risen from 0 again
                 ask()
+
+
+def _backlog(worker: Worker) -> tuple[int, int]:
+    return worker.unfinished, len(worker.pending)
 
 
 def _fetch(desk: Desk, *task: Any) -> Counted:

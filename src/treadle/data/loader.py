@@ -200,9 +200,10 @@ class Loader:
 
     def _follow(self, epoch: int, length: int | None, batches: Batches) -> Batches:
         """Pass batches on, keeping the position and the caller's generators."""
+        may_draw = self._fetcher.runs_user_code and self.num_workers in (0, "auto")
         with contextlib.closing(batches):
             while True:
-                if self._fetcher.runs_user_code:
+                if may_draw:
                     with preserved_generators():
                         item = next(batches, None)
                 else:

@@ -45,7 +45,7 @@ class Streamed(Source):
         return vars(at) | {"cursors": [cursor and tuple(cursor) for cursor in at.cursors], "loose": list(at.loose)}
 
     def load_state_dict(self, state: Any) -> None:
-        cursors = [cursor and Cursor(*cursor) for cursor in state["cursors"]]
+        cursors = [cursor and Cursor(*cursor)._replace(after=tuple(cursor[-1])) for cursor in state["cursors"]]
         self._at = dataclasses.replace(Progress(**state), cursors=cursors, loose=[(*tag,) for tag in state["loose"]])
         self._is_loaded = True
 

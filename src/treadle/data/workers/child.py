@@ -8,7 +8,6 @@ import itertools
 import multiprocessing
 import os
 import pickle
-import queue
 import signal
 import sys
 import threading
@@ -29,10 +28,10 @@ from treadle.data.fetch import Fetcher, failed
 from treadle.data.workers.machine import busy_times
 from treadle.data.workers.pickling import Unsendable, culprit
 from treadle.data.workers.slots import Channel
-from treadle.data.workers.transport import Outbox
+from treadle.data.workers.transport import LARGE, Outbox
 
 GRACE_SECONDS = 1.0  # for a worker to finish its batch, once it is told to end
-WHERE = "where"  # a question, which the worker answers with its stack
+PLACE, FINISHED = range(2)  # in the status that a worker shares: its `Fetcher.place`, and the tasks that it has done
 
 
 @dataclass
@@ -73,85 +72,74 @@ class WorkerInfo:
         return f"WorkerInfo(id={self.answers['id']}, num_workers={self.answers['num_workers']}, seed={self.seed})"
 
 
-def serve(connection: Any, role: Role, place: Any, work: tuple[Fetcher, Any] | None) -> None:
+def serve(connection: Any, control: Any, role: Role, work: tuple[Any, Fetcher, Any] | None) -> None:
     """Answer tasks in order until the connection closes. `work` is None where it follows as a pickle."""
     _prepare()
+    threading.Thread(target=_watch, args=(control, threading.get_ident()), daemon=True).start()
     channel = Channel(connection)
     with contextlib.suppress(EOFError, OSError):  # the Loader has ended this worker
         if work is None:
+            luggage = channel.receive()[0]
             try:
-                work = pickle.loads(channel.receive()[0])
+                work = pickle.loads(luggage)
             except Exception as error:
                 return channel.send(f"{type(error).__name__}: {error}")
+            del luggage
             channel.send(None)
-        work[0].place = place
-        _Server(channel, role, *work).run()
+        _answer(channel, role, *work)
 
 
-class _Server:
-    def __init__(self, channel: Channel, role: Role, fetcher: Fetcher, init: Callable[[int], None] | None) -> None:
-        self.channel, self.role, self.desk, self.init = channel, role, Desk(fetcher), init
-        self.outbox = Outbox()
-        self.tasks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self.sending, self.ended, self.thread = threading.Lock(), False, threading.get_ident()
-
-    def run(self) -> None:
-        threading.Thread(target=self._listen, daemon=True).start()
-        failure = self._start()
-        while (task := self.tasks.get()) is not None and not self.ended:
-            before = busy_times() if self.role.is_timed else None
-            holder = [(failure, [])] if failure else [self._result(task)]
-            try:
-                parcel, slots = self.outbox.pack(holder)
-            except Exception as error:
-                holder = [(_unsendable(holder[0][0], error), [])]
-                parcel, slots = self.outbox.pack(holder)
-            with self.sending:
-                self.channel.send((tuple(parcel), before and tuple(busy_times().since(before))), slots)
-
-    def _start(self) -> DataError | None:
-        role, collators = self.role, _utils.collate.default_collate_fn_map
-        if collators.get(Tensor) is _utils.collate.collate_tensor_fn:
-            collators[Tensor] = functools.partial(_stacked, self.outbox)
-        _utils.worker._worker_info = WorkerInfo(role, self.desk.fetcher.dataset)  # type: ignore[assignment]
-        reseed(role.seed, Stream.WORKER, role.epoch, role.id)
+def _answer(channel: Channel, role: Role, status: Any, fetcher: Fetcher, init: Callable[[int], None] | None) -> None:
+    fetcher.place = status = memoryview(status).cast("B").cast("q")  # quicker to write to
+    desk, outbox = Desk(fetcher), Outbox()
+    failure = _start(role, fetcher, outbox, init)
+    while True:
+        (task, returned, dropped), spares = channel.receive()
+        outbox.restock(spares, returned, dropped)
+        before = busy_times() if role.is_timed else None
+        holder = [(failure, []) if failure else _result(desk, task)]
         try:
-            if self.init is not None:
-                self.init(role.id)
+            parcel, slots = outbox.pack(holder)
+        except Exception as error:
+            holder = [(_unsendable(holder[0][0], error), [])]
+            parcel, slots = outbox.pack(holder)
+        status[FINISHED] += 1
+        channel.send((tuple(parcel), before and tuple(busy_times().since(before))), slots)
+
+
+def _start(role: Role, fetcher: Fetcher, outbox: Outbox, init: Callable[[int], None] | None) -> DataError | None:
+    collators = _utils.collate.default_collate_fn_map
+    if collators.get(Tensor) is _utils.collate.collate_tensor_fn:
+        collators[Tensor] = functools.partial(_stacked, outbox)
+    _utils.worker._worker_info = WorkerInfo(role, fetcher.dataset)  # type: ignore[assignment]
+    reseed(role.seed, Stream.WORKER, role.epoch, role.id)
+    if init is not None:
+        try:
+            init(role.id)
         except Exception as error:
             return failed(f"worker_init_fn in worker {role.id}", error)
-        self.desk.fetcher.refresh()  # it may have given the dataset a generator
-        return None
+        fetcher.refresh()  # it may have given the dataset a generator
+    return None
 
-    def _result(self, task: bytes) -> tuple[Any, list[Any]]:
-        """What a task gives or raises, and the examples that it skipped."""
-        fetcher = self.desk.fetcher
-        fetcher.skipped = []
-        try:
-            function, arguments = pickle.loads(task)
-            return function(self.desk, *arguments), fetcher.skipped
-        except Exception as error:
-            return DataError(str(error if isinstance(error, DataError) else failed("a worker", error))), []
 
-    def _listen(self) -> None:
-        """Take messages as they come, so that the Loader never waits to send while this worker waits to answer."""
-        try:
-            while True:
-                message, spares = self.channel.receive()
-                if message == WHERE:
-                    with self.sending:
-                        self.channel.send(_stack_below(sys._current_frames()[self.thread], __file__))
-                else:
-                    task, returned, dropped = message
-                    self.outbox.arrivals.append((spares, returned, dropped))
-                    self.tasks.put(task)
-        except (EOFError, OSError):
-            pass
-        finally:
-            self.ended = True
-            self.tasks.put(None)
-            time.sleep(GRACE_SECONDS)
-            os._exit(0)
+def _result(desk: Desk, task: bytes) -> tuple[Any, list[Any]]:
+    """What a task gives or raises, and the examples that it skipped."""
+    desk.fetcher.skipped = []
+    try:
+        function, arguments = pickle.loads(task)
+        return function(desk, *arguments), desk.fetcher.skipped
+    except Exception as error:
+        return DataError(str(error if isinstance(error, DataError) else failed("a worker", error))), []
+
+
+def _watch(control: Any, thread: int) -> None:
+    """Say where the worker is when asked. Once the Loader has gone, end it even in the middle of a batch."""
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            control.recv()
+            control.send(_stack_below(sys._current_frames()[thread], __file__))
+    time.sleep(GRACE_SECONDS)
+    os._exit(0)
 
 
 def _prepare() -> None:
@@ -178,8 +166,8 @@ def _stacked(outbox: Outbox, tensors: list[Tensor], **_: Any) -> Tensor:
     if first.layout != torch.strided or first.is_nested:
         raise RuntimeError("sparse and nested tensors need a collate_fn of their own")
     # Only where the result is sure to have the type and the strides that it would have without `out`.
-    plain = all(type(each) is Tensor and each.dtype is first.dtype and not each.requires_grad for each in tensors)
-    if plain and first.is_cpu and (first.ndim < 4 or first.is_contiguous()):
+    fits = first.nbytes * len(tensors) >= LARGE and first.is_cpu and (first.ndim < 4 or first.is_contiguous())
+    if fits and all(type(each) is Tensor and each.dtype is first.dtype and not each.requires_grad for each in tensors):
         return torch.stack(tensors, out=outbox.tensor((len(tensors), *first.shape), first.dtype))
     return torch.stack(tensors)
 

@@ -14,14 +14,15 @@ from treadle.core.batch import map_tensors
 from treadle.core.errors import DataError, note, warn
 from treadle.data.fetch import Batches, Fetcher
 from treadle.data.workers.child import Role
-from treadle.data.workers.machine import busy_times, usable_cores, usable_memory
+from treadle.data.workers.machine import busy_times, usable_cores, usable_descriptors, usable_memory
 from treadle.data.workers.pickling import Unsendable
 from treadle.data.workers.pool import News, Pool, WorkerOptions
 from treadle.data.workers.tuner import Limits, Pace, Tuner
 
 _FORK_SECONDS, _SPAWN_SECONDS = 0.02, 1.0  # what a worker costs to start and to end
 _FORK_BYTES = 64 * 2**20
-_MOST_WORKERS = 32  # for reads that wait, unless there are more cores than that
+_DESCRIPTORS = 32  # to allow for each worker, with room left for the program's own
+_MOST_WORKERS = 64  # for reads that wait, unless there are more cores than that
 
 
 class Crew:
@@ -155,8 +156,12 @@ class Crew:
             map_tensors(lambda tensor: sizes.append(tensor.nbytes) or torch.empty(0), batch)  # type: ignore[func-returns-value]
         free, held = usable_memory()
         each = (_FORK_BYTES if forks else held) + (self.options.prefetch_factor + 3) * sum(sizes)
-        by_memory = max(self.count + free / 2 / each - self.count / 2, 0), "more would not fit in memory"
-        count, why = min((max(_MOST_WORKERS, cores), "loading waits for I/O, and that is its most"), by_memory, most)
+        count, why = min(
+            (max(_MOST_WORKERS, cores), "that is the most that it starts"),
+            (max(self.count + free / each, 0) / 2, "more would not fit in memory"),
+            (usable_descriptors() / _DESCRIPTORS, "more would need a higher ulimit -n"),
+            most,
+        )
         batches = math.inf if self.options.persistent_workers or length is None else length
         return Limits(cores, self.least, int(count), why, _FORK_SECONDS if forks else _SPAWN_SECONDS, batches)
 

@@ -1,17 +1,24 @@
 """Pickling for the way between processes: tensors as plain buffers, and what to say when it fails."""
 
+import contextlib
+import ctypes
 import io
 import pickle
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.core.device import CPU
 from treadle.core.errors import DataError
 from treadle.data.holdings import parts_of
 
+SMALL = 32 * 1024  # bytes. A buffer below this is quicker to copy than to lend, and goes within the pickle
+_WORTH_SHARING = 2**20
 ALIGNMENT = 64  # torch's own. BLAS may round by the alignment, so a tensor keeps its place within it
 
 
@@ -24,6 +31,28 @@ def dumps(value: Any, stays_inside: Callable[[pickle.PickleBuffer], bool] | None
     file = io.BytesIO()
     _Pickler(file, 5, buffer_callback=stays_inside).dump(value)
     return file.getvalue()
+
+
+class Luggage:
+    """Pickles a value while a process is being started, as locks and shared values require, but stays behind.
+
+    Sent with the process, a dataset would make each start wait for the last, and an error could not come back.
+    """
+
+    def __init__(self, value: Any, parts: dict[str, Any]) -> None:
+        self._value, self._parts, self.file = value, parts, io.BytesIO()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._pickler = _SharingPickler(self.file, 5)  # it keeps alive the memory whose descriptors are to go
+        try:
+            self._pickler.dump(self._value)
+        except Exception as error:
+            raise Unsendable(
+                f"{culprit(SimpleNamespace(**self._parts), '').lstrip('.')} cannot be sent to a worker that is not "
+                f"forked: {error}\nDefine functions and classes at the top level of a module, open files and "
+                "connections through treadle.data.per_worker, or use num_workers=0."
+            ) from error
+        return type(None), ()
 
 
 def culprit(value: Any, name: str, depth: int = 0) -> str:
@@ -40,19 +69,20 @@ def culprit(value: Any, name: str, depth: int = 0) -> str:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if not issubclass(kind, Tensor) or not _is_plain(value):
+        return _reduced(value) if issubclass(type(value), Tensor) and _is_plain(value) else NotImplemented
+
+
+class _SharingPickler(ForkingPickler):
+    """Shares large tensors as torch does. Each takes a descriptor, so small ones are copied."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not issubclass(type(value), Tensor) or not _is_plain(value) or value.is_shared():
             return NotImplemented
-        if kind is not Tensor or value.__dict__:
-            return _subclassed, (value.as_subclass(Tensor), kind, vars(value))
-        tensor = value.detach().resolve_conj().resolve_neg()
-        if (span := _span(tensor)) > 4 * tensor.numel():  # a thin view of something large
-            tensor, span = tensor.clone(), tensor.numel()
-        offset = tensor.storage_offset()
-        lead = offset % (ALIGNMENT // tensor.itemsize)
-        memory = tensor.as_strided((lead + span,), (1,), offset - lead).view(torch.uint8).numpy()
-        layout = (tuple(tensor.shape), tensor.stride(), lead)
-        return _tensor, (pickle.PickleBuffer(memory), tensor.dtype, layout, value.requires_grad)
+        if value.untyped_storage().nbytes() >= _WORTH_SHARING:
+            with contextlib.suppress(RuntimeError):  # there is no room in /dev/shm
+                value.share_memory_()
+                return NotImplemented
+        return _reduced(value)
 
 
 class _Trial(pickle.Pickler):
@@ -63,15 +93,40 @@ class _Trial(pickle.Pickler):
         return (tuple, ()) if skip else NotImplemented
 
 
+def _reduced(value: Tensor) -> tuple[Any, ...]:
+    kind = type(value)
+    if kind is not Tensor or value.__dict__:
+        return _subclassed, (value.as_subclass(Tensor), kind, vars(value))
+    if value.nbytes < SMALL and _is_its_bytes(value):  # the common case, without a call into torch's kernels
+        return _small, (
+            ctypes.string_at(value.data_ptr(), value.nbytes),
+            value.dtype,
+            tuple(value.shape),
+            value.stride(),
+        )
+    tensor = value.detach().resolve_conj().resolve_neg()
+    if (span := _span(tensor)) > 4 * tensor.numel():  # a thin view of something large
+        tensor, span = tensor.clone(), tensor.numel()
+    offset = tensor.storage_offset()
+    lead = offset % (ALIGNMENT // tensor.itemsize)
+    memory = tensor.as_strided((lead + span,), (1,), offset - lead).view(torch.uint8).numpy()
+    layout = (tuple(tensor.shape), tensor.stride(), lead)
+    return _tensor, (pickle.PickleBuffer(memory), tensor.dtype, layout, value.requires_grad)
+
+
 def _is_plain(tensor: Tensor) -> bool:
     kind = type(tensor)
-    if kind is not Tensor and any(getattr(kind, name) is not getattr(Tensor, name) for name in _HOOKS):
+    if kind is not Tensor and any(
+        getattr(kind, name) is not getattr(Tensor, name) for name in ("__reduce_ex__", "__torch_dispatch__")
+    ):
         return False
     dense = tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
     return dense and tensor.numel() > 0
 
 
-_HOOKS = ("__reduce_ex__", "__torch_dispatch__")
+def _is_its_bytes(tensor: Tensor) -> bool:
+    flagged = tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
+    return not flagged and tensor.is_contiguous() and tensor.storage_offset() == 0 and tensor.data_ptr() != 0
 
 
 def _span(tensor: Tensor) -> int:
@@ -79,6 +134,12 @@ def _span(tensor: Tensor) -> int:
     if tensor.is_contiguous():
         return tensor.numel()
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _small(memory: bytes, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
+    ctypes.memmove(tensor.data_ptr(), memory, len(memory))
+    return tensor
 
 
 def _tensor(memory: Any, dtype: torch.dtype, layout: tuple[Any, Any, int], requires_grad: bool) -> Tensor:

@@ -10,21 +10,20 @@ import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing.reduction import ForkingPickler
-from types import SimpleNamespace
 from typing import Any
 
 from treadle.core.errors import DataError, note
 from treadle.data.fetch import NOWHERE, Fetcher
 from treadle.data.skips import Skipped
-from treadle.data.workers.child import GRACE_SECONDS, WHERE, Desk, Role, serve
+from treadle.data.workers.child import FINISHED, GRACE_SECONDS, PLACE, Desk, Role, serve
 from treadle.data.workers.machine import Times
-from treadle.data.workers.pickling import Unsendable, culprit
-from treadle.data.workers.slots import Channel
+from treadle.data.workers.pickling import Luggage, Unsendable
+from treadle.data.workers.slots import Channel, not_inherited
 from treadle.data.workers.transport import Inbox, Loans, Parcel
 
 Doing = Callable[[int], str]  # from `Fetcher.place` to what a task was doing there, as in "reading example 5"
 
+_OVERHEAD = 512  # bytes that the system adds to a message
 _TRY_ALONE = "With num_workers=0 the same batches load in this process, where a debugger can follow."
 
 
@@ -90,27 +89,39 @@ class Worker:
         options, context = pool.options, pool.options.context
         self.id, self.news, self.timeout = role.id, pool.news, options.timeout
         self.pending: collections.deque[Doing] = collections.deque()
-        work = (pool.fetcher, options.worker_init_fn)
-        self._luggage = None if options.forks else _Luggage(work)
-        self._place = context.RawArray("q", [NOWHERE])
-        ours, theirs = context.Pipe()
-        self.channel = Channel(ours)
-        self.process = context.Process(target=serve, args=(theirs, role, self._place, self._luggage or work))
-        self.process.daemon = True
+        self._status = context.RawArray("q", [NOWHERE, 0])
+        work = (self._status, pool.fetcher, options.worker_init_fn)
+        parts = pool.fetcher.user_parts() | {"worker_init_fn": options.worker_init_fn}
+        self._luggage = None if options.forks else Luggage(work, parts)
+        self._asked = 0
+        self._unsent: collections.deque[bytes] = collections.deque()
+        self._unanswered: collections.deque[int] = collections.deque()  # the room that each takes in the connection
+        (ours, theirs), (control, their_control) = context.Pipe(), context.Pipe()
+        self.channel, self.control = Channel(ours), not_inherited(control)
+        arguments = (theirs, their_control, role, self._luggage or work)
+        self.process = context.Process(target=serve, args=arguments, daemon=True)
         try:
-            with theirs:
+            with theirs, their_control:
                 self.process.start()
         except BaseException:
-            self.channel.close()
+            self.hang_up()
             raise
         self._spares = self.news.loans.spares.share(among)
         self.inbox = Inbox(self.news.loans, self._spares)
+
+    @property
+    def unfinished(self) -> int:
+        return self._asked - int(self._status[FINISHED])
+
+    def hang_up(self) -> None:
+        self.channel.close()
+        self.control.close()
 
     def settle_in(self) -> None:
         """Give a worker that was not forked its dataset, and wait until it has been understood."""
         if self._luggage is None:
             return
-        luggage, self._luggage = self._luggage.pickled, None
+        luggage, self._luggage = self._luggage.file.getvalue(), None
         try:
             self.channel.send(luggage)
             self._wait(0)
@@ -133,10 +144,10 @@ class Worker:
             task = pickle.dumps((function, arguments), 5)
         except Exception as error:
             raise Unsendable(f"a key or a state cannot be sent to a worker: {error}\nUse num_workers=0.") from error
-        spares, self._spares = self._spares, []
+        self._asked += 1
         self.pending.append(doing)
-        with contextlib.suppress(OSError):  # it has died, which its answers will show in their turn
-            self.channel.send((task, *self.inbox.returns()), spares)
+        self._unsent.append(task)
+        self._flush()
 
     def receive(self, *, wanted: bool = True) -> Any:
         """The result of the oldest task."""
@@ -147,6 +158,8 @@ class Worker:
         except (EOFError, OSError) as error:
             raise self._died(error) from None
         self.pending.popleft()
+        self._unanswered.popleft()
+        self._flush()
         parcel = Parcel(*parcel)
         try:
             result, skipped = self.inbox.unpack(parcel, slots, self.news.window)
@@ -157,6 +170,17 @@ class Worker:
                 raise result
             self.news.hear(skipped, cost, parcel.shortage)
         return result
+
+    def _flush(self) -> None:
+        """Send the tasks that surely fit. To wait on a worker that is waiting to answer would be for ever."""
+        while self._unsent:
+            room = len(self._unsent[0]) + _OVERHEAD
+            if self._unanswered and sum(self._unanswered) + room > self.channel.room:
+                return
+            self._unanswered.append(room)
+            spares, self._spares = self._spares, []
+            with contextlib.suppress(OSError):  # it has died, which its answers will show in their turn
+                self.channel.send((self._unsent.popleft(), *self.inbox.returns()), spares)
 
     def _wait(self, timeout: float) -> bool:
         """Whether an answer came in time. A child of the worker may hold its connection open after its death."""
@@ -169,15 +193,15 @@ class Worker:
         return True
 
     def _hung(self) -> DataError:
-        doing, stack = self.pending[0](self._place[0]), None
-        self.channel.send(WHERE)
-        if self.channel.poll(GRACE_SECONDS):
-            stack = self.channel.receive()[0]
+        doing, stack = self.pending[0](self._status[PLACE]), ""
+        with contextlib.suppress(EOFError, OSError):
+            self.control.send("where?")
+            if self.control.poll(GRACE_SECONDS):  # unless it is in a C call that lets no thread run
+                stack = f"It was at:\n{self.control.recv()}"
         self.process.kill()
         return DataError(
             f"worker {self.id} timed out after {self.timeout:g} s, while {doing}.\n"
-            + (f"It was at:\n{stack}" if isinstance(stack, str) else "")
-            + f"If it was only slow, raise timeout. {_TRY_ALONE}"
+            f"{stack}If it was only slow, raise timeout. {_TRY_ALONE}"
         )
 
     def _died(self, error: Exception) -> DataError:
@@ -187,7 +211,7 @@ class Worker:
         killed = self.process.exitcode == -9
         remedy = "The system does that when memory runs out: lower num_workers or prefetch_factor. " * killed
         return DataError(
-            f"worker {self.id} {self._fate()} while {self.pending[0](self._place[0])}.\n{remedy}{_TRY_ALONE}"
+            f"worker {self.id} {self._fate()} while {self.pending[0](self._status[PLACE])}.\n{remedy}{_TRY_ALONE}"
         )
 
     def _fate(self) -> str:
@@ -238,36 +262,13 @@ class Pool:
                 worker.receive(wanted=False)
 
 
-class _Luggage:
-    """Pickles its contents while a process is being started, as locks and shared values require, but stays behind.
-
-    Sent with the process, a dataset would make each start wait for the last, and an error could not come back.
-    """
-
-    def __init__(self, work: tuple[Fetcher, Any]) -> None:
-        self.work, self.pickled = work, b""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        try:
-            self.pickled = bytes(ForkingPickler.dumps(self.work, 5))
-        except Exception as error:
-            fetcher, init = self.work
-            parts = SimpleNamespace(**fetcher.user_parts(), worker_init_fn=init)
-            raise Unsendable(
-                f"{culprit(parts, '').lstrip('.')} cannot be sent to a worker that is not forked: {error}\n"
-                "Define functions and classes at the top level of a module, open files and connections through "
-                "treadle.data.per_worker, or use num_workers=0."
-            ) from error
-        return type(None), ()
-
-
 def _stop(workers: list[Worker], keep: int) -> None:
     """Ask all but the first `keep` to leave, and kill any that are still busy a moment later."""
     leaving, workers[keep:] = workers[keep:], []
     deadline = time.monotonic() + GRACE_SECONDS
     try:
         for worker in leaving:
-            worker.channel.close()
+            worker.hang_up()
         for worker in leaving:
             worker.process.join(max(deadline - time.monotonic(), 0))
     finally:

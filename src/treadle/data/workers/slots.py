@@ -3,16 +3,18 @@
 import mmap
 import os
 import pickle
+import select
 import socket
 import tempfile
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
+T = TypeVar("T")
 
 _CAN_SHARE = hasattr(socket, "send_fds")  # not on Windows
 
@@ -24,11 +26,11 @@ class Slot:
         self.descriptor, self.size, self.number = descriptor, size, number
         weakref.finalize(self, os.close, descriptor)
         # Mapping all pages at once is several times quicker than a fault for each.
-        self._memory = mmap.mmap(descriptor, size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
+        self.memory = mmap.mmap(descriptor, size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
 
     def lend(self) -> Bytes:
         """The memory, as an array that lives for as long as any view of it or tensor on it."""
-        return np.frombuffer(self._memory, np.uint8)
+        return np.frombuffer(self.memory, np.uint8)
 
 
 def new_slot(size: int) -> Slot:
@@ -49,12 +51,20 @@ class Channel:
     """One end of a connection that carries messages and slots. A forked child does not keep it open."""
 
     def __init__(self, connection: Any) -> None:
-        self._connection = connection
-        self.poll = connection.poll
+        self._connection, self._poller = connection, None
+        self.room = 4096  # the bytes that can surely be sent without waiting for the other end to read
         if _CAN_SHARE:
             self._socket = socket.socket(fileno=os.dup(connection.fileno()))
             self._socket.setblocking(True)  # whatever socket.setdefaulttimeout was told
+            self.room = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 3
+        if hasattr(select, "poll"):  # the connection's own builds a selector each time
+            self._poller = select.poll()
+            self._poller.register(connection, select.POLLIN)
         _OPEN.add(self)
+
+    def poll(self, seconds: float = 0) -> bool:
+        """Whether a message, or the end, arrives within that time."""
+        return bool(self._connection.poll(seconds) if self._poller is None else self._poller.poll(seconds * 1000))
 
     def send(self, message: Any, slots: Sequence[Slot] = ()) -> None:
         self._connection.send_bytes(pickle.dumps((message, [(slot.size, slot.number) for slot in slots]), 5))
@@ -81,7 +91,13 @@ class Channel:
             self._socket.close()
 
 
-_OPEN: weakref.WeakSet[Channel] = weakref.WeakSet()
+_OPEN: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def not_inherited(connection: T) -> T:
+    """Have forked children close their copy of a plain connection too."""
+    _OPEN.add(connection)
+    return connection
 
 
 def _close_inherited() -> None:

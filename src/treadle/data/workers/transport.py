@@ -4,7 +4,7 @@ A worker owns its slots. It lends one with a batch, and writes to it again only 
 nothing refers to that batch any more.
 """
 
-import collections
+import functools
 import math
 import os
 import pickle
@@ -16,20 +16,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.data.workers.pickling import ALIGNMENT, dumps
+from treadle.data.workers.pickling import ALIGNMENT, SMALL, dumps
 from treadle.data.workers.slots import Bytes, Slot, new_slot
 
-_SMALL = 16 * 1024  # bytes. Less than this is quicker to copy than to lend, and crosses within the description
-_MOST_FIELDS = 4  # that are stacked straight into slots of their own. The others share one
+_BRIEF = 4 * 1024  # bytes. A longer description crosses in a slot too
+LARGE = 256 * 1024  # a field of this size is stacked straight into a slot of its own
+_MOST_FIELDS = 4  # of a batch that get such a slot. The others share one
 _MOST_LENT = 16  # slots. Beyond this the consumer is keeping batches, and gets copies, which hold no descriptor
 
 
-class Place(NamedTuple):
-    """Where a buffer is."""
-
-    slot: int
-    start: int
-    stop: int
+Place = tuple[int, int, int]  # where a buffer is: a slot, and a start and a stop in it
 
 
 class Parcel(NamedTuple):
@@ -45,7 +41,6 @@ class Outbox:
     """A worker's side."""
 
     def __init__(self) -> None:
-        self.arrivals: collections.deque[Any] = collections.deque()  # from the thread that listens
         self._slots: dict[int, Slot] = {}
         self._free: list[Slot] = []
         self._new: list[Slot] = []
@@ -53,10 +48,17 @@ class Outbox:
         self._shortage: str | None = None
         self._fields: list[tuple[Slot, int, weakref.ref[Bytes]]] = []  # of this batch: slot, address, user
 
+    def restock(self, spares: list[Slot], returned: list[int], dropped: list[int]) -> None:
+        """Take in an earlier worker's slots, and the consumer's word on those that were lent."""
+        self._slots |= {slot.number: slot for slot in spares}
+        self._free += [*spares, *(self._slots[number] for number in returned)]
+        for number in dropped:
+            del self._slots[number]
+
     def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
-        """An empty tensor that will reach the consumer without a copy, if it is worth one and there is room."""
+        """An empty tensor that will reach the consumer without a copy, if there is room."""
         size = math.prod(shape) * dtype.itemsize
-        if size < _SMALL or len(self._fields) == _MOST_FIELDS or (slot := self._take(size)) is None:
+        if len(self._fields) == _MOST_FIELDS or (slot := self._take(size)) is None:
             return None
         memory = slot.lend()
         self._fields.append((slot, memory.ctypes.data, weakref.ref(memory)))
@@ -67,17 +69,17 @@ class Outbox:
         large: list[Bytes] = []
 
         def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-            if (view := buffer.raw()).nbytes >= _SMALL:
+            if (view := buffer.raw()).nbytes >= SMALL:
                 large.append(np.frombuffer(view, np.uint8))
-            return view.nbytes < _SMALL
+            return view.nbytes < SMALL
 
         description = dumps(holder[0], stays_inside)
-        is_long = len(description) > 4 * _SMALL
-        places = self._placed([*large, np.frombuffer(description, np.uint8)] if is_long else large)
+        places = self._placed(large) if large else []
         holder.clear()
         large.clear()
         places = self._released(places)
-        parcel = Parcel(places.pop() if is_long else description, places, self._dropped, self._shortage)
+        where = self._copied([description])[0] if len(description) > _BRIEF else description
+        parcel = Parcel(where, places, self._dropped, self._shortage)
         new, self._new, self._dropped, self._shortage = self._new, [], [], None
         return parcel, new
 
@@ -92,17 +94,17 @@ class Outbox:
     def _place_of(self, buffer: Bytes) -> Place | None:
         for slot, address, _ in self._fields:
             if 0 <= (start := buffer.ctypes.data - address) < slot.size:
-                return Place(slot.number, start, start + len(buffer))
+                return slot.number, start, start + len(buffer)
         return None
 
-    def _copied(self, buffers: list[Bytes]) -> list[Place | bytes]:
+    def _copied(self, buffers: Sequence[Any]) -> list[Place | bytes]:
         sizes = [-(-len(buffer) // ALIGNMENT) * ALIGNMENT for buffer in buffers]
         if not buffers or (slot := self._take(sum(sizes))) is None:
-            return [buffer.tobytes() for buffer in buffers]
-        memory, start, places = slot.lend(), 0, list[Place | bytes]()
+            return [bytes(buffer) for buffer in buffers]
+        start, places = 0, list[Place | bytes]()
         for buffer, size in zip(buffers, sizes, strict=True):
-            memory[start : start + len(buffer)] = buffer
-            places.append(Place(slot.number, start, start + len(buffer)))
+            slot.memory[start : start + len(buffer)] = buffer
+            places.append((slot.number, start, start + len(buffer)))
             start += size
         return places
 
@@ -110,11 +112,9 @@ class Outbox:
         """Now that the batch is gone, see that this process has kept nothing in the slots that it lends."""
         fields, self._fields = self._fields, []
         for slot, _, user in fields:
-            inside = {
-                k: place for k, place in enumerate(places) if isinstance(place, Place) and place[0] == slot.number
-            }
+            inside = {k: place for k, place in enumerate(places) if type(place) is tuple and place[0] == slot.number}
             if (memory := user()) is not None:  # a transform remembers its last batch, say, and may yet change it
-                copies = self._copied([memory[place.start : place.stop] for place in inside.values()])
+                copies = self._copied([memory[start:stop] for _, start, stop in inside.values()])
                 for number, copy in zip(inside, copies, strict=True):
                     places[number] = copy
                 self._drop(slot)
@@ -123,7 +123,6 @@ class Outbox:
         return places
 
     def _take(self, size: int) -> Slot | None:
-        self._collect()
         if fitting := [slot for slot in self._free if slot.size >= size]:
             slot = min(reversed(fitting), key=lambda slot: slot.size)  # of equals, the one still in the cache
             self._free.remove(slot)
@@ -140,14 +139,6 @@ class Outbox:
         self._new.append(slot)
         return slot
 
-    def _collect(self) -> None:
-        while self.arrivals:
-            spares, returned, dropped = self.arrivals.popleft()
-            self._slots |= {slot.number: slot for slot in spares}
-            self._free += [*spares, *(self._slots[number] for number in returned)]
-            for number in dropped:
-                del self._slots[number]
-
     def _drop(self, slot: Slot) -> None:
         del self._slots[slot.number]
         if slot in self._new:
@@ -161,7 +152,11 @@ class Loans:
 
     def __init__(self) -> None:
         self.lent: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
-        self.spares = _spares()
+
+    @functools.cached_property
+    def spares(self) -> "Spares":
+        """The one store, which lasts as long as some Loader that has had workers."""
+        return next((holder for holder in _HOLDERS if isinstance(holder, Spares)), None) or Spares()
 
 
 class Inbox:
@@ -170,7 +165,7 @@ class Inbox:
     def __init__(self, loans: Loans, spares: Sequence[Slot]) -> None:
         self._loans = loans
         self._slots = {slot.number: slot for slot in spares}
-        self._out: dict[int, int | None] = {}  # for each slot not yet returned, `_forks` when it was lent
+        self._out: dict[int, int | None] = {}  # for each slot not yet returned, `_forks` if it was lent
         _HOLDERS.add(self)
 
     def unpack(self, parcel: Parcel, new: list[Slot], window: int = 0) -> Any:
@@ -178,21 +173,26 @@ class Inbox:
         self._slots |= {slot.number: slot for slot in new}
         for number in parcel.dropped:
             del self._slots[number]
-        places = [place for place in (*parcel.buffers, parcel.description) if isinstance(place, Place)]
-        if not places and not parcel.buffers:
-            return pickle.loads(parcel.description)  # type: ignore[arg-type]
-        memory = {place.slot: self._slots[place.slot].lend() for place in places}
+        description: Any = parcel.description
+        if type(description) is tuple:
+            number, start, stop = description
+            description, self._out[number] = memoryview(self._slots[number].memory)[start:stop], None
+        return pickle.loads(description, buffers=parcel.buffers and self._buffers(parcel.buffers, window))
+
+    def _buffers(self, places: list[Any], window: int) -> list[Bytes]:
+        memory = {place[0]: self._slots[place[0]].lend() for place in places if type(place) is tuple}
         in_place = len(self._loans.lent) < _MOST_LENT + 2 * window * len(memory)
         self._out |= dict.fromkeys(memory, _forks if in_place else None)
         if in_place:
             self._loans.lent.update(memory)
 
-        def read(place: Place | bytes, copy: bool) -> Bytes:
-            view = np.frombuffer(place, np.uint8) if type(place) is bytes else memory[place[0]][place[1] : place[2]]
-            return _aligned_copy(view) if copy else view
+        def read(place: Any) -> Bytes:
+            if type(place) is bytes:
+                return _aligned_copy(np.frombuffer(place, np.uint8))
+            view = memory[place[0]][place[1] : place[2]]
+            return view if in_place else _aligned_copy(view)
 
-        buffers = [read(place, not in_place or type(place) is bytes) for place in parcel.buffers]
-        return pickle.loads(read(parcel.description, False).data, buffers=buffers)
+        return [read(place) for place in places]
 
     def returns(self) -> tuple[list[int], list[int]]:
         """The slots that have come free since the last call: those to use again, and those to give up."""
@@ -234,11 +234,6 @@ class Spares:
 
 _HOLDERS: weakref.WeakSet[Inbox | Spares] = weakref.WeakSet()
 _forks = 0
-
-
-def _spares() -> Spares:
-    """The one store, which lasts as long as some Loader does."""
-    return next((holder for holder in _HOLDERS if isinstance(holder, Spares)), None) or Spares()
 
 
 def _aligned_copy(view: Bytes) -> Bytes:
