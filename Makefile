@@ -29,6 +29,9 @@ check-install: .venv/.dev
 bench: .venv/.bench fashion-mnist
 	$(BIN)/python -m benchmarks.loop
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.loaders
+	$(BIN)/python -m benchmarks.auto
+	$(BIN)/python -m benchmarks.bounds
 
 fashion-mnist:
 	@if [ -d $(FASHION) ]; then :; \

@@ -11,6 +11,7 @@ import multiprocessing
 import random
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -62,6 +63,7 @@ def with_torch(work):
 def with_torchdata(work):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
+    warnings.filterwarnings("ignore", "'set_vital' is deprecated")
     return like_torch(StatefulDataLoader, work)
 
 

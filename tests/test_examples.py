@@ -58,3 +58,11 @@ def test_a_pages_code_runs_and_learns(page):
     Path("page.py").write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text("utf-8"))))
     losses = runpy.run_path("page.py")["history"]["valid_loss"]
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("page", ["loading", "workers", "streams"])
+def test_the_code_about_loading_runs_as_a_script(page):
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"))
+    Path("page.py").write_text("\n".join(blocks))
+    result = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
+    assert (bool(blocks), result.returncode, result.stderr) == (True, 0, "")

@@ -192,15 +192,16 @@ class Loader:
         """Move on to the next epoch now, and return its batches with their counts."""
         if (epoch := WRAPPED_EPOCH.get()) is not None:
             drawn = int(torch.randint(2**63 - 1, (), device="cpu"))
-            return self._follow(-1, *self._read(drawn ^ (self._seed if self._seed_is_given else 0), epoch, 0))
+            seed = drawn ^ (self._seed if self._seed_is_given else 0)
+            return self._follow(-1, self._crew, *self._read(seed, epoch, 0))
         if self._started:
             self._epoch, self._batch = self._epoch + 1, 0
         self._started = True
-        return self._follow(self._epoch, *self._read(self._seed, self._epoch, self._batch))
+        return self._follow(self._epoch, self._crew, *self._read(self._seed, self._epoch, self._batch))
 
-    def _follow(self, epoch: int, length: int | None, batches: Batches) -> Batches:
+    def _follow(self, epoch: int, crew: Crew, length: int | None, batches: Batches) -> Batches:
         """Pass batches on, keeping the position and the caller's generators."""
-        may_draw = self._fetcher.runs_user_code and self.num_workers in (0, "auto")
+        may_draw = self._fetcher.runs_user_code and crew.wanted in (0, "auto")
         with contextlib.closing(batches):
             while True:
                 if may_draw:

@@ -111,7 +111,7 @@ def _reduced(value: Tensor) -> tuple[Any, ...]:
     lead = offset % (ALIGNMENT // tensor.itemsize)
     memory = tensor.as_strided((lead + span,), (1,), offset - lead).view(torch.uint8).numpy()
     layout = (tuple(tensor.shape), tensor.stride(), lead)
-    return _tensor, (pickle.PickleBuffer(memory), tensor.dtype, layout, value.requires_grad)
+    return _tensor, (pickle.PickleBuffer(memory.data), tensor.dtype, layout, value.requires_grad)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 _HANDOVER = 150e-6  # seconds that a batch from a worker costs its consumer
 _HEADROOM = 1.25  # workers over the bare need, as batches vary
 _LITTLE_WAIT = 0.03  # of the time
+_RETRIES = 2
 _FIRST_REST, _LONGEST_REST = 1.0, 30.0  # seconds
 
 
@@ -44,7 +45,7 @@ class Tuner:
         self._window: list[Pace] = []
         self._seconds = self._waited = 0.0
         self._warm_up = 1  # batches not to judge by
-        self._trial: tuple[int, Pace] | None = None  # the count before, and its pace
+        self._trial: tuple[int, Pace, int] | None = None  # the count before, its pace, and the retries left
         self._ceiling, self._ceiling_rest, self._ceiling_left = math.inf, 4 * _FIRST_REST, 0.0
         self._rest = _FIRST_REST / 2
         self._could_trim = False
@@ -70,6 +71,9 @@ class Tuner:
         self._window, self._seconds = [], 0.0
         trial, self._trial = self._trial, None
         if trial is not None and not _is_faster(pace, trial[1]):
+            if trial[2]:  # one slow stretch may be the machine's doing
+                self._trial = trial[0], trial[1], trial[2] - 1
+                return 0.0
             self._ceiling, self._ceiling_left = trial[0], self._ceiling_rest
             self._ceiling_rest *= 4
             self._change(trial[0])
@@ -80,7 +84,7 @@ class Tuner:
         could_trim, self._could_trim = self._could_trim, wanted <= self.count * 2 / 3 and wanted < self.count
         if wanted > self.count and pace.waited > _LITTLE_WAIT * pace.period:
             if self._waited >= 2 * limits.start_seconds:  # a short pass would be over before workers were ready
-                self._trial = self.count, pace
+                self._trial = self.count, pace, _RETRIES
                 self._change(wanted)
             return 0.0
         if self._could_trim:
