@@ -15,7 +15,7 @@ from benchmarks.loaders import interleaved, verdict
 WORK = {
     "Cheap": (workloads.Cheap, 300_000, (0, 1, 2)),
     "CPU-bound": (workloads.Computing, 16_000, (0, 1, 2, 4)),
-    "I/O-bound": (workloads.Waiting, 192_000, (32, 64, 128)),
+    "I/O-bound": (workloads.Waiting, 256_000, (32, 64, 128, 256)),
 }
 
 

@@ -22,7 +22,7 @@ from treadle.data.workers.tuner import Limits, Pace, Tuner
 _FORK_SECONDS, _SPAWN_SECONDS = 0.02, 1.0  # what a worker costs to start and to end
 _FORK_BYTES = 64 * 2**20
 _DESCRIPTORS = 32  # to allow for each worker, with room left for the program's own
-_MOST_WORKERS = 64  # for reads that wait, unless there are more cores than that
+_MOST_WORKERS = 128  # for reads that wait, unless there are more cores than that
 
 
 class Crew:
