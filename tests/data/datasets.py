@@ -120,6 +120,11 @@ class Epochs:
         return self.epoch, os.getpid()
 
 
+class Growing(list):
+    def set_epoch(self, epoch):
+        self.append(epoch)
+
+
 class Counting(IterableDataset):
     def __init__(self, shards_itself=False):
         self.shards_itself = shards_itself

@@ -1,5 +1,6 @@
 """num_workers="auto": the rule on simulated machines, then with real workers."""
 
+import functools
 import itertools
 import math
 import os
@@ -14,7 +15,7 @@ import torch
 from tests.data.datasets import Counting, mark_dataset
 from tests.helpers import METHODS, Weight, assert_equal, trainer_for, workers_alive
 from treadle import Loader
-from treadle.data import Stream
+from treadle.data import Stream, per_worker
 from treadle.data.workers import machine
 from treadle.data.workers.tuner import Limits, Pace, Tuner
 
@@ -189,6 +190,26 @@ def test_it_stays_here_if_workers_cannot_start(dataset, capsys):
     assert list(loader) == list(range(getattr(dataset, "size", 12)))
     assert loader.chosen_workers == 0
     assert "chose 0: collate_fn" in capsys.readouterr().err
+
+
+@linux
+@pytest.mark.parametrize(
+    ("mode", "wrap", "gets_workers"),
+    [("rb", functools.cache, True), ("r+b", functools.cache, False), ("r+b", per_worker, True)],
+)
+def test_a_file_that_is_opened_on_first_use_is_never_shared(mode, wrap, gets_workers):
+    Path("bytes").write_bytes(bytes(range(200)))
+    file = wrap(lambda: open("bytes", mode, buffering=0))  # noqa: SIM115
+
+    def read(rows):
+        file().seek(rows[0])
+        time.sleep(0.01)
+        return file().read(1)[0], None, os.getpid()
+
+    batches = list(forked(range(120), collate_fn=read))
+    file().close()
+    assert [batch[0] for batch in batches] == list(range(120))
+    assert (len(processes(batches)) > 1) == gets_workers
 
 
 def test_a_worker_init_fn_always_gets_its_worker():

@@ -93,6 +93,7 @@ def test_ragged_fields_stay_lists_also_in_a_stock_loader():
 
 def test_whole_numbers_and_fractions_in_one_field_lose_nothing():
     assert Pad(0, mask=None)([[1], [0.5, 2], []]).tolist() == [[1, 0], [0.5, 2], [0, 0]]
+    assert Pad(0, mask=None)([[1, 2.5]]).dtype == torch.float32
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import ConcatDataset
 
 import treadle
-from tests.data.datasets import Database, Private
+from tests.data.datasets import Counting, Database, Draws, Private
 from tests.helpers import METHODS
 from treadle import Loader
 from treadle.data import Compact, per_worker
@@ -55,6 +55,28 @@ def test_generators_are_found_in_closures_and_in_each_of_many_parts():
     options = {"batch_transform": lambda batch: batch + rng.integers(2**40), "multiprocessing_context": "fork"}
     dataset = ConcatDataset([Private() for _ in range(70)])
     assert torch.equal(*(torch.cat(list(Loader(dataset, 8, seed=0, num_workers=n, **options))) for n in (0, 2)))
+
+
+@forks
+def test_a_generator_that_is_made_on_first_use_or_stands_behind_many_objects_is_seeded_too():
+    class Lazy:
+        rng = None
+
+        def __call__(self, rows):
+            self.rng = self.rng or np.random.default_rng(3)
+            return int(self.rng.integers(2**40))
+
+    def draws(workers):
+        dataset = Holding([Private() for _ in range(10)] + [Draws() for _ in range(30_000)])
+        loader = Loader(
+            dataset, sampler=[0] * 4, collate_fn=Lazy(), seed=0, num_workers=workers, multiprocessing_context="fork"
+        )
+        return [*loader, *loader]
+
+    assert draws(0) == draws(2)
+    assert len(set(draws(2))) == 8
+    with pytest.warns(treadle.TreadleWarning, match=r"private-generator\] collate_fn\.rng is made on first use"):
+        list(Loader(Counting(), collate_fn=Lazy()))
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -1,8 +1,10 @@
 """Any IterableDataset: each example once, and an exact resume."""
 
 import itertools
+import multiprocessing
 import os
 import random
+import time
 
 import pytest
 import torch
@@ -79,9 +81,46 @@ def test_sharding_in_worker_init_fn_counts():
     assert list(forked(From(lambda _: range(12)), worker_init_fn=shard)) == list(range(12))
 
 
-def test_one_that_may_shard_by_a_count_of_its_own_is_warned_of():
-    with pytest.warns(treadle.TreadleWarning, match="unsharded-iterable.*num_workers"):
-        assert list(forked(From(lambda info: [(info.id, row) for row in range(3)]))) == [[0, 0], [0, 1], [0, 2]]
+def test_one_that_shards_without_asking_for_the_count_loses_nothing_and_is_warned_of():
+    given, claimed = [], multiprocessing.get_context("fork").Value("i")
+
+    def from_a_queue(info):
+        while info.id >= 0:
+            with claimed.get_lock():
+                row, claimed.value = claimed.value, claimed.value + 1
+            if row >= 12:
+                return
+            yield row
+
+    by_init = forked(From(lambda _: range(given[0], 12, 2)), worker_init_fn=given.append)
+    for loader in (forked(From(lambda info: range(info.id, 12, 2))), by_init, forked(From(from_a_queue))):
+        with pytest.warns(treadle.TreadleWarning, match="unsharded-iterable.*num_workers"):
+            assert sorted(loader) == list(range(12))
+
+
+def test_a_worker_init_fn_that_does_not_shard_leaves_one_reader():
+    assert sorted(forked(From(shuffled), worker_init_fn=random.seed)) == list(range(12))
+
+
+def test_auto_keeps_what_a_pass_changed():
+    passes = itertools.count()
+    with forked(From(lambda _: [next(passes)]), num_workers="auto") as loader:
+        assert [*loader, *loader] == [0, 1]
+
+
+def test_an_epoch_that_workers_share_is_set_before_they_can_race_for_it():
+    class Sharing(From):
+        epoch = torch.tensor(0).share_memory_()
+
+        def set_epoch(self, epoch):
+            change = epoch - int(self.epoch)
+            time.sleep(0.05)
+            self.epoch += change
+
+    dataset = Sharing(lambda info: [(int(dataset.epoch), info.id, info.num_workers)])
+    for persistent in (False, True):
+        with forked(dataset, persistent_workers=persistent) as loader:
+            assert [[row[0] for row in loader] for _ in range(3)] == [[0, 0], [1, 1], [2, 2]]
 
 
 def test_a_generator_that_would_repeat_in_each_epoch_is_named():
@@ -159,12 +198,14 @@ def test_a_peek_through_workers_consumes_nothing():
         assert torch.stack(list(loader)).tolist() == list(range(11))
 
 
+@pytest.mark.parametrize("shuffles", [False, True])
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_hugging_face_stream_is_delivered_once_and_resumes(workers):
+def test_a_hugging_face_stream_is_delivered_once_and_resumes(workers, shuffles):
     import datasets
 
     def loader():
         stream = datasets.Dataset.from_dict({"x": range(24)}).to_iterable_dataset(4)
+        stream = stream.shuffle(seed=0, buffer_size=5) if shuffles else stream
         return forked(stream, 3, workers, batch_transform=lambda batch: batch["x"].tolist())
 
     with loader() as whole, loader() as resumed:
@@ -173,4 +214,5 @@ def test_a_hugging_face_stream_is_delivered_once_and_resumes(workers):
         resumed.load_state_dict(whole.state_dict())
         rest = list(batches)
         assert sorted(itertools.chain(*given, *rest)) == list(range(24))
-        assert (list(resumed), list(resumed), list(whole)) == (rest, given + rest, given + rest)
+        assert list(resumed) == rest
+        assert list(resumed) == list(whole)

@@ -13,8 +13,8 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Subset, TensorDataset, get_worker_info
 
 import treadle
-from tests.data.datasets import Counting, Draws, Epochs, Large, mark_dataset
-from tests.helpers import Augmented, assert_equal, next_draws, workers_alive
+from tests.data.datasets import Counting, Draws, Epochs, Growing, Large, mark_dataset
+from tests.helpers import METHODS, Augmented, assert_equal, next_draws, workers_alive
 from treadle import Loader
 from treadle.data import Arrays
 
@@ -26,7 +26,7 @@ from treadle.data import Arrays
 def test_batch_counts(examples, size, drop_last, batches, last):
     loader = Loader(Arrays(torch.arange(examples)), size, shuffle=True, drop_last=drop_last)
     rows = [batch[0] for batch in loader]
-    assert (len(loader), len(rows), len(rows[-1])) == (batches, batches, last)
+    assert (len(iter(loader)), len(rows), len(rows[-1])) == (batches, batches, last)
     assert len(torch.cat(rows).unique()) == size * (batches - 1) + last
 
 
@@ -158,6 +158,7 @@ def test_an_empty_epoch_is_an_error(loader, cause):
         ({"collate_fn": "pad"}, "collate_fn"),
         ({"timeout": -1}, "timeout"),
         ({"seed": -1}, "seed"),
+        ({"generator": 3}, "seed="),
         ({"on_error": "ignore"}, "on_error"),
         ({"max_skipped": 3}, "max_skipped"),
         ({"dataset": Counting(), "on_error": "skip"}, "Stream"),
@@ -199,6 +200,12 @@ def test_an_endless_sampler_is_read_as_it_comes_and_any_position_is_the_same(cla
     assert_equal(list(itertools.islice(sought, 3)), whole[9:])
     assert torch.cat(whole).bincount().tolist() == [1200] * 10
     assert len({tuple(batch.tolist()) for batch in whole}) == 12
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_set_epoch_is_called_once_for_each_copy_and_before_the_length_is_taken(method):
+    loader = Loader(Growing(), 9, num_workers=1, multiprocessing_context=method)
+    assert [batch.tolist() for batch in [*loader, *loader]] == [[0], [0, 1]]
 
 
 def test_the_generator_argument_decides_the_order():

@@ -199,6 +199,15 @@ def test_a_record_that_fails_its_transform_can_be_skipped(workers):
     assert [each.key for each in loader.skipped] == [("1x", 1)]
 
 
+@forks
+def test_records_that_cannot_be_pickled_reach_the_last_batches_too():
+    stream = Stream(
+        [b"abc", b"de", b"fgh"], lambda shard: (memoryview(bytes([k])) for k in shard), lanes=3, transform=bytes
+    )
+    batches = Loader(stream, 2, collate_fn=b"".join, num_workers=2, multiprocessing_context="fork")
+    assert list(batches) == [b"ab", b"de", b"fg", b"ch"]
+
+
 def test_predictions_come_once_and_in_order():
     stream = Stream([[0.0, 1.0], [2.0], [3.0, 4.0]], list, shuffle=True, endless=True)
     assert trainer_for(Weight(1), torch.nn.MSELoss()).predict(Loader(stream, 2)).tolist() == [0, 1, 2, 3, 4]

@@ -222,6 +222,20 @@ def test_batches_too_large_for_shared_memory_take_the_pipe(method, capsys):
     assert capsys.readouterr().err.count("slower path, through a pipe. 2,097,152 bytes") == 1
 
 
+def test_slots_keep_within_the_limit_on_open_files():
+    import resource
+
+    limits, examples = (
+        resource.getrlimit(resource.RLIMIT_NOFILE),
+        [[torch.full((80_000,), float(k))] * 4 for k in range(90)],
+    )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 100, limits[1]))
+    try:
+        assert [int(batch[3][0, -1]) for batch in Loader(examples, num_workers=4, prefetch_factor=8)] == list(range(90))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
 def test_a_system_without_linuxs_calls_shares_a_temporary_file(monkeypatch, capsys):
     for module, name in ((os, "memfd_create"), (os, "posix_fallocate"), (mmap, "MAP_POPULATE")):
         monkeypatch.delattr(module, name)

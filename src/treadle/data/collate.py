@@ -241,7 +241,8 @@ def _stacked(column: Sequence[Any], path: Path) -> Any:
 def _mismatch(column: Sequence[Any], position: int, path: Path) -> Mismatch:
     first, other = _kind(column[0]), _kind(column[position])
     remedy = f"Keep it as a list with collate_fn={_ragged(path)}"
-    if first.startswith(("shape", "length")) and other.split()[0] == first.split()[0]:
+    is_text = any(isinstance(part, str) for k in (0, position) if type(column[k]) is list for part in column[k])
+    if first.startswith(("shape", "length")) and other.split()[0] == first.split()[0] and not is_text:
         remedy += f", or pad it with Pad({{{_literal(path)}: 0}})" if path else ", or pad it with Pad(0)"
         other = other.removeprefix("shape ")
     return Mismatch(f"cannot stack {_name(path)}", first, position, other, remedy + ".")
@@ -259,7 +260,8 @@ def _kind(item: Any) -> str:
 
 def _as_tensor(item: Any) -> Tensor:
     if isinstance(item, list | tuple) and item and type(item[0]) is int:
-        item = np.asarray(item)  # several times quicker than torch at reading a list
+        array = np.asarray(item)  # several times quicker than torch at reading a list
+        item = array if array.dtype.kind == "i" else item
     if isinstance(item, np.ndarray):
         item = np.require(item, requirements=("C", "W"))  # torch takes neither negative strides nor read-only memory
     return torch.as_tensor(item, dtype=torch.int64 if isinstance(item, list | tuple) and not item else None)

@@ -10,11 +10,11 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, default_collate, default_convert
 
 from treadle.core.batch import count_examples
-from treadle.core.errors import DataError, TreadleError
+from treadle.core.errors import DataError, TreadleError, note, warn
 from treadle.core.seeds import Stream, reseed
 from treadle.data.arrays import as_rows, reads_as, whole_batches
 from treadle.data.collate import Mismatch, collate
-from treadle.data.holdings import Holdings, holdings_of, seeded_privately
+from treadle.data.holdings import MANY_GENERATORS, Holdings, holdings_of, seeded_privately
 from treadle.data.order import Indices
 from treadle.data.skips import Skipped
 
@@ -24,7 +24,7 @@ Batches = Generator[Counted, None, None]
 NOTHING: Counted = (None, 0)  # holds the place of a batch whose examples were all skipped
 NOWHERE = -1
 
-_told: dict[int, tuple[object, int]] = {}  # for each dataset, who last called its `set_epoch`, and with what
+_told: dict[int, tuple[object, int] | None] = {}  # for each dataset, who last called its `set_epoch`, and with what
 
 
 class Fetcher:
@@ -49,6 +49,7 @@ class Fetcher:
         self.place: Any = [NOWHERE]  # which example is being read. A worker shares it, in case it dies there
         self._listeners = _epoch_listeners(dataset)
         self._token = object()
+        self._has_noted = self._has_looked_again = False
         self.refresh()
 
     def refresh(self) -> None:
@@ -56,8 +57,18 @@ class Fetcher:
         self._gather = whole_batches(self.dataset) if self.batched and self.collate_fn is default_collate else None
         self.runs_user_code = self._gather is None or self.batch_transform is not None or bool(self._listeners)
         self._reads_batches = self.batched and _reads_batches(self.dataset)
-        parts = self.user_parts() | ({"dataset": None} if self.keeps_own_order else {})
-        self._generators = list(holdings_of(parts).generators.values()) if self.runs_user_code else []
+        self._generators = self._held_generators()
+        if len(self._generators) > MANY_GENERATORS and not self._has_noted:
+            self._has_noted = True
+            note(f"The dataset holds {len(self._generators)} generators, each seeded for every batch. One is quicker.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_heard": [_told.get(id(listener)) for listener in self._listeners]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of the dataset has heard of the same epoch as its original."""
+        vars(self).update(state)
+        _told.update(zip(map(id, self._listeners), state["_heard"], strict=True))
 
     def user_parts(self) -> dict[str, Any]:
         return {"dataset": self.dataset, "collate_fn": self.collate_fn, "batch_transform": self.batch_transform}
@@ -69,6 +80,31 @@ class Fetcher:
         """Batch `number` of an epoch. The global generators are the caller's to preserve."""
         if not self.runs_user_code:  # so nothing can draw
             return self._whole(indices), len(indices)
+        skipped = len(self.skipped)
+        item = self._fetched(seed, epoch, number, indices)
+        if not self._has_looked_again and self._new_generators():  # which that batch drew from unseeded
+            del self.skipped[skipped:]
+            return self._fetched(seed, epoch, number, indices)
+        return item
+
+    def look_again(self) -> None:
+        """After a batch that cannot be made twice, find any generators that it has made."""
+        if not self._has_looked_again and (names := self._new_generators()):
+            warn(
+                "private-generator",
+                f"{names[0]} is made on first use, so each process's first batch draws from it unseeded, and a resume "
+                "is not exact. Make it in __init__, or draw from the global generators.",
+            )
+
+    def _new_generators(self) -> list[str]:
+        before, self._generators, self._has_looked_again = self._generators, self._held_generators(), True
+        return [name for name in self._generators if name not in before]
+
+    def _held_generators(self) -> dict[str, Any]:
+        parts = self.user_parts() | ({"dataset": None} if self.keeps_own_order else {})
+        return holdings_of(parts).generators if self.runs_user_code else {}
+
+    def _fetched(self, seed: int, epoch: int, number: int, indices: Indices) -> Counted:
         self.announce(seed, epoch)
         with self.seeded(seed, epoch, number):
             if self._gather is not None:
@@ -88,10 +124,10 @@ class Fetcher:
         context.enter_context(_one_thread())
         return context
 
-    def announce(self, seed: int, epoch: int) -> None:
+    def announce(self, seed: int, epoch: int, *, again: bool = False) -> None:
         """Call `set_epoch` once an epoch, and again if another loader may have changed it meanwhile."""
         for listener in self._listeners:
-            if _told.get(id(listener)) != (self._token, epoch):
+            if again or _told.get(id(listener)) != (self._token, epoch):
                 with self.seeded(seed, epoch, 1, Stream.ORDER):  # every process must draw alike in there
                     listener.set_epoch(epoch)
                 _told[id(listener)] = (self._token, epoch)

@@ -8,6 +8,7 @@ import logging
 import random
 import socket
 import types
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,12 +19,14 @@ import torch
 from treadle.core.seeds import Stream, derive
 from treadle.data.per_worker import per_worker
 
+MANY_GENERATORS = 16
+
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _GLOBAL = (torch.default_generator, random.seed.__self__, np.random.mtrand._rand)  # type: ignore[attr-defined]
 _HANDLES = {("sqlite3", "Connection"), ("sqlite3", "Cursor"), ("h5py", "File"), ("h5py", "Dataset")}
 _PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor)
 _OPAQUE = (type, types.ModuleType, logging.Logger, logging.Handler, per_worker)
-_MOST_OBJECTS, _MOST_DEPTH, _SHORT, _LONG = 50_000, 12, 64, 250_000
+_MOST_OBJECTS, _MOST_DEPTH, _SHORT, _LONG = 20_000, 12, 64, 250_000
 
 
 @dataclass
@@ -38,7 +41,7 @@ class Holdings:
 
 def holdings_of(roots: Mapping[str, Any]) -> Holdings:
     """Look through attributes, closures and containers. It runs none of the user's code."""
-    found, seen = Holdings(), set[int]()
+    found, seen, long = Holdings(), set[int](), list[tuple[str, Any, int]]()
 
     def visit(name: str, value: Any, depth: int) -> None:
         kind = type(value)
@@ -55,11 +58,20 @@ def holdings_of(roots: Mapping[str, Any]) -> Holdings:
         elif depth < _MOST_DEPTH:
             if kind in (list, tuple) and len(value) >= _LONG and not isinstance(value[0], int):
                 found.long_lists.append(name)
-            for suffix, part in parts_of(value):
-                visit(name + suffix, part, depth + 1)
+            if issubclass(kind, list | tuple | dict) and len(value) > _SHORT:
+                long.append((name, value, depth))
+            else:
+                for suffix, part in parts_of(value):
+                    visit(name + suffix, part, depth + 1)
 
     for name, root in roots.items():
         visit(name, root, 0)
+    while long:  # last, and shortest first, so that they cannot use up the budget of the rest
+        name, value, depth = long.pop(
+            min(range(len(long)), key=lambda k: len(long[k][1])) if len(long) < _SHORT else -1
+        )
+        for suffix, part in itertools.takewhile(lambda _: len(seen) <= _MOST_OBJECTS, parts_of(value)):
+            visit(name + suffix, part, depth + 1)
     return found
 
 
@@ -93,13 +105,14 @@ def parts_of(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 @contextlib.contextmanager
-def seeded_privately(generators: list[Any], seed: int, stream: Stream, *position: int) -> Iterator[None]:
+def seeded_privately(generators: Mapping[str, Any], seed: int, stream: Stream, *position: int) -> Iterator[None]:
     """Seed generators that users hold from the key of the global ones, then put them back."""
     key = derive(seed, stream, *position)[0]
-    states = [_state(generator) for generator in generators]
+    # So many are surely the dataset's alone, and saving a state costs ten times as much as seeding.
+    states = [(each, _state(each)) for each in generators.values()] if len(generators) <= MANY_GENERATORS else []
     try:
-        for count, generator in enumerate(generators):
-            wide, _, narrow = derive(key, Stream.PRIVATE, count)
+        for name, generator in generators.items():
+            wide, _, narrow = derive(key, Stream.PRIVATE, zlib.crc32(name.encode(errors="replace")))
             if isinstance(generator, torch.Generator):
                 generator.manual_seed(wide)
             elif isinstance(generator, random.Random):
@@ -110,7 +123,7 @@ def seeded_privately(generators: list[Any], seed: int, stream: Stream, *position
                 generator.bit_generator.state = type(generator.bit_generator)(wide).state
         yield
     finally:
-        for generator, state in zip(generators, states, strict=True):
+        for generator, state in states:
             if isinstance(generator, np.random.Generator):
                 generator.bit_generator.state = state
             else:

@@ -46,7 +46,7 @@ class Job(NamedTuple):
 class Iterated(Source):
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.keeps_position = has_state(dataset)
+        self.keeps_position = has_state(dataset) and not _forgets_its_buffer(dataset)
         self._places: list[Place] = []
         self._is_loaded = self._is_here = False
         self._readers = {0: 1, 1: 1}  # for each worker count, once it is known
@@ -93,7 +93,7 @@ class Iterated(Source):
                 given, replay = 0, max(given, replay)
 
     def _pass(self, crew: Crew, job: Job, places: list[Place], must_load: bool) -> Batches:
-        with crew.pool(holds_state=self.keeps_position) as pool:
+        with crew.pool(holds_state=self.keeps_position or crew.wanted == "auto") as pool:
             places = self._open(crew, pool, job, places, must_load)
             self._places, self._is_here = places, not pool.workers
             depth = -(-crew.depth(len(pool.workers)) // len(places))
@@ -140,7 +140,7 @@ class Iterated(Source):
     def _find_readers(self, crew: Crew, pool: Pool, job: Job) -> tuple[int, bool]:
         """How many workers should read, and whether they are now at their first example.
 
-        A dataset shards itself if it asks how many workers there are, and gives them different first examples.
+        A dataset shards itself if it can tell its workers apart, and gives them different first examples.
         """
         count, asked, firsts = crew.count, set[str](), set[bytes]()
         pool.shrink()
@@ -148,31 +148,31 @@ class Iterated(Source):
             for workers in (range(1), range(1, count)):
                 crew.staff(pool, workers.stop, job.seed, job.epoch, told=count)
                 for reader in workers:
-                    pool[reader].send(_doing, _probe, job, reader)
+                    pool[reader].send(_doing, _probe, job, reader, not (reader or crew.options.worker_init_fn))
                 for questions, first in [pool[reader].receive() for reader in workers]:
                     asked |= questions
                     firsts.add(first)
-                if not asked:
+                if not (asked or crew.options.worker_init_fn):  # so every worker would do the same
                     break
-        if len(firsts) > 1 and "num_workers" in asked:
-            return count, True
         if len(firsts) > 1:
-            warn(
-                "unsharded-iterable",
-                "this IterableDataset gives each worker other examples, but never asks how many workers there are, so "
-                "only one reads it. If it shards by a count of its own, examples are missing: make it use "
-                "get_worker_info().num_workers. If not, pass num_workers=1.",
-            )
-        else:
-            note(f"One worker reads this IterableDataset, not {count}, as each would give all of it.")
-        if asked:
+            if "num_workers" not in asked:
+                warn(
+                    "unsharded-iterable",
+                    "this IterableDataset gives each worker other examples, so all of them read it, as in DataLoader. "
+                    "But it never asks get_worker_info() for num_workers. Unless it shares out its examples in another "
+                    f"way, each comes {count} times: then pass num_workers=1.",
+                )
+            return count, True
+        note(f"One worker reads this IterableDataset, not {count}, as all begin with the same example.")
+        if len(pool.workers) > 1:
             pool.shrink()
         return 1, bool(pool.workers)
 
     def _warn_of_generators(self, crew: Crew) -> None:
         self._has_warned = True
         generators = holdings_of({"dataset": self.dataset}).generators
-        if generators and not (self.keeps_position or crew.options.persistent_workers):
+        minds_epochs = self.keeps_position or hasattr(self.dataset, "set_epoch")
+        if generators and not (minds_epochs or crew.options.persistent_workers or crew.wanted == "auto"):
             warn(
                 "private-generator",
                 f"{next(iter(generators))} is a generator of the dataset's own. Each epoch's workers get a new copy "
@@ -190,7 +190,7 @@ class _Reader:
             fetcher.announce(job.seed, job.epoch)
         if place.state is not None:
             fetcher.dataset.load_state_dict(place.state)
-        fetcher.announce(job.seed, job.epoch)
+        fetcher.announce(job.seed, job.epoch, again=place.state is not None and not place.given)
         self._examples = self._read(self.number * job.batch_size)
         # Readers draw alike up to their first example, so those that shuffle before they shard agree.
         with fetcher.seeded(job.seed, job.epoch, 2, Stream.ORDER):
@@ -207,6 +207,7 @@ class _Reader:
                     first = self.number * job.batch_size
                     item = fetcher.batch_of(examples, range(first, first + len(examples)), self.number)
             self.number += 1
+            fetcher.look_again()
         return item, self.ended, fetcher.dataset.state_dict() if job.sends_state else None
 
     def _read(self, position: int) -> Iterator[Any]:
@@ -224,15 +225,25 @@ def has_state(data: Any) -> bool:
     return hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
 
 
+def _forgets_its_buffer(dataset: Any) -> bool:
+    """Whether this is a shuffled stream of Hugging Face's, whose state leaves out the examples in its buffer."""
+    if not type(dataset).__module__.startswith("datasets."):
+        return False
+    parts = [getattr(dataset, "_ex_iterable", None)]
+    for part in parts:
+        parts += filter(None, [getattr(part, "ex_iterable", None), *getattr(part, "ex_iterables", ())])
+    return any(type(part).__name__.startswith("BufferShuffled") for part in parts)
+
+
 def _open(desk: Desk, job: Job, reader: int, place: Place) -> None:
     desk.readers[0] = _Reader(desk.fetcher, job, reader, place)
 
 
-def _probe(desk: Desk, job: Job, reader: int) -> tuple[set[str], bytes]:
+def _probe(desk: Desk, job: Job, reader: int, alone_unless_asked: bool) -> tuple[set[str], bytes]:
     """Open a reader, and report what it asked of `get_worker_info` and a digest of its first example."""
     _open(desk, job, reader, Place())
     info: Any = get_worker_info()
-    if not info.asked and reader == 0:  # so it will read alone, should it ask later
+    if alone_unless_asked and not info.asked:  # so it will read alone, should it ask later
         info.answers["num_workers"] = 1
     try:
         return set(info.asked), blake2b(dumps(desk.readers[0].first)).digest()

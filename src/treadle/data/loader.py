@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from treadle.core.batch import pinned
-from treadle.core.errors import DataError, ResumeError, real_number, whole_number
+from treadle.core.errors import ConfigError, DataError, ResumeError, real_number, whole_number
 from treadle.core.seeds import checked_seed, preserved_generators
 from treadle.data.arguments import check_functions, check_on_error, check_order, checked_context
 from treadle.data.fetch import Batches, Fetcher, is_something
@@ -97,6 +97,8 @@ class Loader:
         )
         self._crew = Crew(self._fetcher, options, _checked_workers(num_workers))
         self._seed_is_given = seed is not None
+        if not isinstance(generator, torch.Generator | None):
+            raise ConfigError(f"generator must be a torch.Generator, but is {generator!r}. A number goes in seed=.")
         if seed is None:
             seed = int(torch.randint(2**63 - 1, (), generator=generator, device="cpu"))
         self._seed, self._generator = checked_seed(seed), generator
@@ -148,7 +150,7 @@ class Loader:
         return len(self._order)
 
     def __iter__(self) -> Iterator[Any]:
-        return (batch for batch, _ in self._next_epoch())
+        return _Pass(self, self._next_epoch())
 
     def state_dict(self) -> dict[str, Any]:
         """The seed and the position consumed, whatever has been prefetched."""
@@ -229,6 +231,8 @@ class Loader:
         """
         crew = self._crew
         crew.news.window = ahead
+        with preserved_generators():  # here first: the length may depend on it, and workers may share one epoch
+            self._fetcher.announce(seed, epoch)
         self._fetcher.refresh()
         length, batches = self._source.read(self._order, crew, seed, epoch, start)
         if self._fetcher.skips:
@@ -236,6 +240,25 @@ class Loader:
         if (pin or self.pin_memory) and torch.accelerator.is_available() and not torch.backends.mps.is_available():
             batches = _pinned(batches, None if self.pin_memory else crew)
         return length, batches
+
+
+class _Pass(Iterator[Any]):
+    """One epoch's batches. Like `DataLoader`'s iterator, it has the loader's length."""
+
+    def __init__(self, loader: Loader, batches: Batches) -> None:
+        self._loader, self._batches = loader, batches
+
+    def __next__(self) -> Any:
+        return next(self._batches)[0]
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._batches.close()
 
 
 def _source_for(dataset: Any) -> Source:

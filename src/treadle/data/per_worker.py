@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from treadle.core.errors import ConfigError
 from treadle.core.seeds import preserved_generators
+from treadle.data.descriptors import OWN_TO_EACH_PROCESS, noting_new, open_descriptors
 
 T = TypeVar("T")
 
@@ -29,7 +30,8 @@ class per_worker(Generic[T]):
     def __call__(self) -> T:
         process = os.getpid()
         if process not in self._opened:
-            with preserved_generators():  # which batch comes first in a process must not change its draws
+            # Which batch comes first in a process must not change its draws.
+            with preserved_generators(), noting_new(OWN_TO_EACH_PROCESS):
                 self._opened[process] = self.factory()
         return self._opened[process]
 
@@ -38,6 +40,7 @@ class per_worker(Generic[T]):
         opened = self._opened.pop(os.getpid(), None)
         if callable(close := getattr(opened, "close", None)):
             close()
+            OWN_TO_EACH_PROCESS.intersection_update(open_descriptors())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (type(self),), {"factory": self.factory, "_opened": {}}

@@ -23,7 +23,7 @@ class Skips:
     def __init__(self, most: int | None) -> None:
         self.most = most
         self.listed: list[Skipped] = []  # of the present epoch, or the last
-        self._has_warned = False
+        self.has_warned = False
 
     def counting(
         self, batches: Generator[tuple[Any, int], None, None], arriving: list[Skipped], *, whole: bool
@@ -51,6 +51,6 @@ class Skips:
                 f"{skipped} of {read} examples in this epoch could not be read, which is too many to skip. Mend "
                 f"the data, or raise max_skipped. The last: {last.reason}"
             )
-        if not self._has_warned:
-            self._has_warned = True
+        if not self.has_warned:
+            self.has_warned = True
             warn("examples-skipped", f"skipping examples that fail; loader.skipped lists them. {self.listed[0].reason}")

@@ -227,7 +227,9 @@ def batch_of(fetcher: Fetcher, records: Sequence[Record], seed: int, epoch: int,
     with fetcher.seeded(seed, epoch, number):
         if stream.transform is not None:
             values, keys = fetcher.read_each(stream.transform, values, keys)
-        return fetcher.batch_of(values, keys, number)
+        item = fetcher.batch_of(values, keys, number)
+    fetcher.look_again()
+    return item
 
 
 def shard_place(number: int) -> int:

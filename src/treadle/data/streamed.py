@@ -4,9 +4,12 @@ import collections
 import dataclasses
 import functools
 import itertools
+import pickle
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
+
+from torch.utils.data import get_worker_info
 
 from treadle.core.errors import note
 from treadle.data import stream as streams
@@ -16,7 +19,7 @@ from treadle.data.order import Order
 from treadle.data.stream import Cursor, Lane, Lap, Record, Stream
 from treadle.data.workers.child import Desk
 from treadle.data.workers.crew import Crew
-from treadle.data.workers.pickling import Unsendable
+from treadle.data.workers.pickling import Unsendable, dumps
 from treadle.data.workers.pool import Pool
 
 Tag = tuple[int, int, int]  # a record without its value
@@ -142,7 +145,7 @@ class _Epoch:
         item, records, cursor = pool[lane].receive()
         self.at.cursors[lane] = cursor if item or len(records) == count else None
         self.at.loose += [record[:3] for record in records]
-        self.held |= {record[:3]: record for record in records}
+        self.held |= {record[:3]: record for record in records if isinstance(record, Record)}
         self.found = self.found or bool(item or records)
         return item  # type: ignore[no-any-return]
 
@@ -157,17 +160,23 @@ class _Epoch:
 
 def _take(desk: Desk, lap: Lap, number: int, cursor: Cursor | None, count: int, as_batch: bool) -> tuple[Any, ...]:
     """A lane's next batch, or else its records, and its cursor after them."""
+    desk.fetcher.announce(*lap[:2])
     if cursor is not None:
         desk.readers[number] = Lane(desk.fetcher, lap, number, cursor)
     lane = desk.readers[number]
     records = lane.take(count)
-    return (
-        (lane.batch(records), [], lane.cursor) if as_batch and len(records) == count else (None, records, lane.cursor)
-    )
+    if as_batch and len(records) == count:
+        return lane.batch(records), [], lane.cursor
+    try:
+        if get_worker_info() is not None:
+            pickle.loads(dumps(records))
+    except Exception:  # as a database's rows. They are read again where they are needed
+        return None, [record[:3] for record in records], lane.cursor
+    return None, records, lane.cursor
 
 
 def _gather(desk: Desk, seed: int, epoch: int, number: int, records: dict[Tag, Any]) -> Counted:
-    """A batch of loose records. Those that are None were held by an earlier process, and are read again."""
+    """A batch of loose records. Those that are None could not be kept or sent, and are read again."""
     for lap, shard in {tag[:2] for tag, record in records.items() if record is None}:
         found = itertools.chain.from_iterable(streams.chunks(desk.fetcher, (seed, epoch, lap), shard))
         records |= {record[:3]: record for record in found if record[:3] in records}

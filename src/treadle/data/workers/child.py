@@ -24,6 +24,7 @@ from torch.utils.data import _utils
 
 from treadle.core.errors import DataError
 from treadle.core.seeds import Stream, derive, reseed
+from treadle.data.descriptors import reopen
 from treadle.data.fetch import Fetcher, failed
 from treadle.data.workers.machine import busy_times
 from treadle.data.workers.pickling import Unsendable, culprit
@@ -50,6 +51,8 @@ class Role(NamedTuple):
     seed: int
     epoch: int
     is_timed: bool
+    room: tuple[int, int]  # the most slots that it may have, and that the fields of one batch may
+    reopened: dict[int, int]  # files that it inherits, and their positions
 
 
 class WorkerInfo:
@@ -75,6 +78,7 @@ class WorkerInfo:
 def serve(connection: Any, control: Any, role: Role, work: tuple[Any, Fetcher, Any] | None) -> None:
     """Answer tasks in order until the connection closes. `work` is None where it follows as a pickle."""
     _prepare()
+    reopen(role.reopened)
     threading.Thread(target=_watch, args=(control, threading.get_ident()), daemon=True).start()
     channel = Channel(connection)
     with contextlib.suppress(EOFError, OSError):  # the Loader has ended this worker
@@ -91,7 +95,7 @@ def serve(connection: Any, control: Any, role: Role, work: tuple[Any, Fetcher, A
 
 def _answer(channel: Channel, role: Role, status: Any, fetcher: Fetcher, init: Callable[[int], None] | None) -> None:
     fetcher.place = status = memoryview(status).cast("B").cast("q")  # quicker to write to
-    desk, outbox = Desk(fetcher), Outbox()
+    desk, outbox = Desk(fetcher), Outbox(*role.room)
     failure = _start(role, fetcher, outbox, init)
     while True:
         (task, returned, dropped), spares = channel.receive()

@@ -12,9 +12,10 @@ import torch
 
 from treadle.core.batch import map_tensors
 from treadle.core.errors import DataError, note, warn
+from treadle.data.descriptors import descriptor_limit, noting_new, open_descriptors, positions_of
 from treadle.data.fetch import Batches, Fetcher
 from treadle.data.workers.child import Role
-from treadle.data.workers.machine import busy_times, usable_cores, usable_descriptors, usable_memory
+from treadle.data.workers.machine import busy_times, usable_cores, usable_memory
 from treadle.data.workers.pickling import Unsendable
 from treadle.data.workers.pool import News, Pool, WorkerOptions
 from treadle.data.workers.tuner import Limits, Pace, Tuner
@@ -38,6 +39,7 @@ class Crew:
         self._due = 0.0  # when the tuner wants measurements again
         self._said: object = None
         self._has_warned = False
+        self._opened: set[int] = set()  # by loading in this process, as a dataset that opens its file on first use does
         self._idle: Pool | None = None
         self._busy: set[Pool] = set()
 
@@ -79,7 +81,13 @@ class Crew:
         pool.shrink(count)
         if count > len(pool.workers):
             self._warn_of_holdings()
-            pool.grow(count, Role(0, told or count, seed, epoch, self._tuner is not None))
+            # A slot takes two descriptors here, and a worker five.
+            room = 0.75 * (descriptor_limit() - len(open_descriptors())) / (max(count, told or 0) - len(pool.workers))
+            slots = int(min(max(room - 5, 0) / 2, 2**20))
+            fields = slots // (self.options.prefetch_factor + 2) - 1
+            reopened = self.options.forks and positions_of(self._opened)
+            role = Role(0, told or count, seed, epoch, self._tuner is not None, (slots, fields), reopened or {})
+            pool.grow(count, role)
 
     def check_open(self, pool: Pool) -> None:
         if pool not in self._busy:
@@ -128,11 +136,14 @@ class Crew:
                             break
                     else:
                         break
-                before, news.cost, asked = None if self.count else busy_times(), None, clock()
-                if (measured := next(batches, None)) is None:
+                is_here = not self.count and self.options.forks
+                with noting_new(self._opened) if is_here else contextlib.nullcontext():
+                    before, news.cost, asked = None if self.count else busy_times(), None, clock()
+                    measured = next(batches, None)
+                    waited = clock() - asked
+                    cost = news.cost or (before and busy_times().since(before))
+                if measured is None:
                     break
-                waited = clock() - asked
-                cost = news.cost or (before and busy_times().since(before))
                 given = clock()
                 yield measured
                 if self._tuner is None:
@@ -159,7 +170,7 @@ class Crew:
         count, why = min(
             (max(_MOST_WORKERS, cores), "that is the most that it starts"),
             (max(self.count + free / each, 0) / 2, "more would not fit in memory"),
-            (usable_descriptors() / _DESCRIPTORS, "more would need a higher ulimit -n"),
+            (descriptor_limit() / _DESCRIPTORS, "more would need a higher ulimit -n"),
             most,
         )
         batches = math.inf if self.options.persistent_workers or length is None else length
@@ -172,6 +183,8 @@ class Crew:
         holdings = self.fetcher.holdings()
         if holdings.handles:
             return f"{holdings.handles[0]} is open, and workers cannot share it. Open it with treadle.data.per_worker"
+        if positions_of(self._opened) is None:
+            return "loading left open what workers cannot share. Open it with treadle.data.per_worker"
         return f"{holdings.on_accelerator[0]} is on an accelerator" if holdings.on_accelerator else None
 
     def _say(self, reason: str) -> None:

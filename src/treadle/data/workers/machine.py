@@ -50,16 +50,6 @@ def usable_memory() -> tuple[float, int]:
     return min([psutil.virtual_memory().available / ranks, *left]), held
 
 
-def usable_descriptors() -> float:
-    """The most files that this process may have open."""
-    try:
-        import resource
-    except ImportError:
-        return math.inf
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return math.inf if limit == resource.RLIM_INFINITY else limit
-
-
 def local_ranks() -> int:
     """The ranks on this machine, as torchrun, MPI or Slurm tell it."""
     for name in _LOCAL_RANKS:

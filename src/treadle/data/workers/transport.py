@@ -40,7 +40,8 @@ class Parcel(NamedTuple):
 class Outbox:
     """A worker's side."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_slots: int, most_fields: int) -> None:
+        self._most_slots, self._most_fields = most_slots, min(most_fields, _MOST_FIELDS)
         self._slots: dict[int, Slot] = {}
         self._free: list[Slot] = []
         self._new: list[Slot] = []
@@ -58,7 +59,7 @@ class Outbox:
     def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
         """An empty tensor that will reach the consumer without a copy, if there is room."""
         size = math.prod(shape) * dtype.itemsize
-        if len(self._fields) == _MOST_FIELDS or (slot := self._take(size)) is None:
+        if len(self._fields) >= self._most_fields or (slot := self._take(size)) is None:
             return None
         memory = slot.lend()
         self._fields.append((slot, memory.ctypes.data, weakref.ref(memory)))
@@ -130,6 +131,9 @@ class Outbox:
         if self._free:  # sizes vary: replace one that is too small, and leave room to grow
             self._drop(self._free.pop(0))
             size += size // 4
+        elif len(self._slots) >= self._most_slots:
+            self._shortage = "More shared memory would need a higher ulimit -n."
+            return None
         try:
             slot = new_slot(size)
         except OSError as error:
