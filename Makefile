@@ -32,6 +32,7 @@ bench: .venv/.bench fashion-mnist
 	$(BIN)/python -m benchmarks.loaders
 	$(BIN)/python -m benchmarks.auto
 	$(BIN)/python -m benchmarks.bounds
+	$(BIN)/python -m benchmarks.files
 
 fashion-mnist:
 	@if [ -d $(FASHION) ]; then :; \

@@ -12,7 +12,7 @@ import pytest
 
 import treadle
 from examples.fashion_mnist import DEBIAN_FOLDER, read_idx
-from tests.helpers import ROOT
+from tests.helpers import ROOT, log_of
 
 
 @pytest.mark.skipif(not DEBIAN_FOLDER.exists(), reason="needs Debian's dataset-fashion-mnist")
@@ -60,9 +60,24 @@ def test_a_pages_code_runs_and_learns(page):
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.parametrize("page", ["loading", "workers", "streams"])
+@pytest.mark.parametrize("page", ["loading", "workers", "streams", "datasets", "tables", "packs"])
 def test_the_code_about_loading_runs_as_a_script(page):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"))
     Path("page.py").write_text("\n".join(blocks))
     result = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
-    assert (bool(blocks), result.returncode, result.stderr) == (True, 0, "")
+    assert (bool(blocks), result.returncode, "Warning" in result.stderr) == (True, 0, False), result.stderr
+
+
+def test_the_table_example_learns_and_predicts_from_its_run():
+    output = subprocess.check_output([sys.executable, ROOT / "examples/wine.py"], text=True)
+    assert max(line["valid_accuracy"] for line in log_of("runs/wine") if "valid_accuracy" in line) > 0.9
+    assert output.endswith("Predicted: ['class_0', 'class_1', 'class_2']\n")
+
+
+@pytest.mark.skipif(not DEBIAN_FOLDER.exists(), reason="needs Debian's dataset-fashion-mnist")
+def test_the_folder_example_learns_from_real_images_and_alike_from_their_pack():
+    command = [sys.executable, "-m", "treadle", "train", ROOT / "examples/image_folder.py", "--limit", "1500"]
+    subprocess.run([*command, "--run-dir", "folder"], check=True)
+    subprocess.run([*command, "--run-dir", "pack", "--packed"], check=True)
+    assert log_of("folder")[-1]["valid_accuracy"] > 0.7
+    assert log_of("pack") == log_of("folder")

@@ -1,7 +1,6 @@
 """The commands, and how their errors and warnings are printed."""
 
 import argparse
-import shlex
 import signal
 import sys
 import warnings
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle import recipes
+from treadle.cli import data
 from treadle.cli.train import train
 from treadle.core.errors import TreadleError, TreadleWarning
 from treadle.core.version import __version__
@@ -46,8 +46,8 @@ def _run(arguments: list[str]) -> None:
     )
     training.add_argument("recipe", type=Path, help="a Python file with a function build; it comes first")
     commands.add_parser("demo", help="train a small network on handwritten digits")
-    new = commands.add_parser("new", help="write a recipe with the blanks to fill")
-    new.add_argument("path", type=Path, nargs="?", default=Path("recipe.py"), help="default: recipe.py")
+    data.describe_new(commands.add_parser("new", help="write a recipe, for your data or with the blanks to fill"))
+    data.describe_pack(commands.add_parser("pack", help="process a dataset once, into columns that are quick to read"))
 
     # The flags that follow a recipe depend on it, so they are parsed once it is loaded.
     own = {"train": 2, "demo": 1}.get(arguments[0] if arguments else "", len(arguments))
@@ -57,9 +57,9 @@ def _run(arguments: list[str]) -> None:
     elif options.command == "demo":
         train(recipes.demo, flags, "demo", "treadle demo")
     elif options.command == "new":
-        path = recipes.write_template(options.path)
-        print(f"Wrote {path}. It trains as it is; put your data and model in the places marked TODO.")
-        print(f"  treadle train {shlex.quote(str(path))}")
+        data.run_new(options)
+    elif options.command == "pack":
+        data.run_pack(options)
     else:
         parser.print_help()
 

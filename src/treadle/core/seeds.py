@@ -35,6 +35,7 @@ class Stream(enum.IntEnum):
     PRIVATE = 8
     SHARD = 9
     WORKER = 10
+    SPLIT = 11
 
 
 _KEY = struct.Struct("<5Q")

@@ -56,7 +56,12 @@ def whole_batches(dataset: Any) -> Callable[[Rows], Any] | None:
         return _ArrayRows(dataset)
     if reads_as(dataset, TensorDataset) and all(tensor.layout == torch.strided for tensor in dataset.tensors):
         return _ArrayRows(dataset)
-    return None
+    if type(dataset) is Tensor and dataset.layout == torch.strided and dataset.ndim:
+        return Gather(dataset)
+    if type(dataset) in (np.ndarray, np.memmap) and dataset.dtype.kind in "biufc" and dataset.ndim:
+        return Gather(dataset)
+    owner = next((kind for kind in type(dataset).__mro__ if "_whole_batches" in vars(kind)), None)
+    return dataset._whole_batches() if owner is not None and reads_as(dataset, owner) else None
 
 
 def reads_as(dataset: Any, base: type) -> bool:

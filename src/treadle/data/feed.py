@@ -1,6 +1,7 @@
 """One way for the Trainer to read any data: start at a position, and take batches with their counts."""
 
 import contextvars
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from torch.utils.data import (
 from treadle.core.batch import count_examples
 from treadle.core.errors import ConfigError, DataError, warn
 from treadle.core.seeds import Stream, reseed
+from treadle.data.encoding import Encoding, encoding_of
 from treadle.data.fetch import Batches, Counted
 from treadle.data.fingerprint import fingerprint, length_of, sampler_fingerprint
 from treadle.data.iterated import has_state
@@ -58,6 +60,11 @@ class Feed:
     def survives_failure(self) -> bool:
         """Whether `state_dict` still describes the last whole step after `take` has failed."""
         return self._stateful is None
+
+    @functools.cached_property
+    def encoding(self) -> Encoding | None:
+        """What the numbers in its dataset stand for, if that is known."""
+        return encoding_of(self.data.dataset) if isinstance(self.data, Loader | DataLoader) else None
 
     def seed_or(self, default: int) -> int:
         """The data's own seed, if it has one."""

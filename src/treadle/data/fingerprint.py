@@ -1,5 +1,6 @@
 """A cheap description of data, to notice a run being resumed on other data. It reads no example."""
 
+import json
 import os
 from collections.abc import Sequence
 from hashlib import blake2b
@@ -14,6 +15,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from treadle.core.batch import map_tensors
 from treadle.data.arrays import Arrays, arrays_of
 from treadle.data.compact import Compact
+from treadle.data.encoding import encoding_of
 from treadle.data.samplers import ByLength, Weighted
 from treadle.data.stream import Stream
 
@@ -35,19 +37,26 @@ def fingerprint(dataset: Any) -> dict[str, Any]:
         elif isinstance(data, ConcatDataset):
             for part in data.datasets:
                 visit(part)
+        elif callable(getattr(type(data), "_fingerprint", None)):  # a dataset of files describes itself
+            for kind, content in data._fingerprint().items():
+                add(kind, content)
+        elif type(data).__module__.startswith("datasets.") and hasattr(data, "num_rows"):  # Hugging Face's
+            add("values", repr(data.with_format("arrow")[spread(len(data), _SAMPLED_ROWS)].to_pydict()).encode())
         elif isinstance(data, Stream):
-            add("shards", _file_names(data.shards) or b"%d" % len(data.shards))
+            add("shards", _file_names(_paths(data.shards)) or b"%d" % len(data.shards))
             add("order", repr((data.shuffle and data.buffer, data.lanes, data.endless)).encode())
         elif isinstance(data, Arrays | TensorDataset | Tensor | np.ndarray | list | tuple | Compact):
             for array in arrays_of(data) if isinstance(data, Arrays | TensorDataset) else [data]:
                 add("values", b"".join(_sampled_rows(array)))
         else:
-            if (files := _files(data)) is not None:
+            if files := _file_names(_listed(data)):
                 add("files", files)
             for name, rows in _arrays_in(data).items():
                 add(f"values.{name}", rows)
 
     visit(dataset)
+    if (encoding := encoding_of(dataset)) is not None:
+        add("values.encoding", json.dumps(encoding).encode())
     return {"length": length_of(dataset)} | {kind: digest.hexdigest() for kind, digest in digests.items()}
 
 
@@ -71,7 +80,7 @@ def length_of(data: Any) -> int | None:
 
 
 def _sampled_rows(array: Any) -> list[bytes]:
-    return [_value_bytes(array[row]) for row in _spread(len(array), _SAMPLED_ROWS)]
+    return [_value_bytes(array[row]) for row in spread(len(array), _SAMPLED_ROWS)]
 
 
 def _arrays_in(dataset: Any) -> dict[str, bytes]:
@@ -86,7 +95,7 @@ def _arrays_in(dataset: Any) -> dict[str, bytes]:
     return found
 
 
-def _spread(length: int, most: int) -> list[int]:
+def spread(length: int, most: int) -> list[int]:
     """Up to `most` positions, evenly spaced from the first to the last."""
     return sorted({k * (length - 1) // (most - 1) for k in range(most)}) if length else []
 
@@ -123,17 +132,28 @@ def _value_bytes(value: Any) -> bytes:
     return repr(sampled).encode()
 
 
-def _files(dataset: Any) -> bytes | None:
-    return next(filter(None, (_file_names(getattr(dataset, name, None)) for name in _FILE_LISTS)), None)
+def files_of(dataset: Any) -> list[str]:
+    """The files that a dataset lists, as paths that can be opened."""
+    paths = _paths(dataset.shards) if isinstance(dataset, Stream) else _listed(dataset)
+    root = getattr(dataset, "root", None)
+    if isinstance(root, str | PurePath) and paths and os.path.exists(os.path.join(root, paths[0])):
+        return [os.path.join(root, path) for path in paths]
+    return paths
 
 
-def _file_names(entries: Any) -> bytes | None:
-    """A list of files, below their common folder so that moving the folder changes nothing."""
-    if not isinstance(entries, list | tuple | Compact) or not entries:
-        return None
+def _listed(dataset: Any) -> list[str]:
+    return next(filter(None, (_paths(getattr(dataset, name, None)) for name in _FILE_LISTS)), [])
+
+
+def _paths(entries: Any) -> list[str]:
+    if not isinstance(entries, list | tuple | Compact):
+        return []
     paths = [entry[0] if isinstance(entry, tuple) and entry else entry for entry in entries]
-    if not all(isinstance(path, str | PurePath) for path in paths):
-        return None
-    texts = [str(path).replace("\\", "/") for path in paths]
+    return list(map(str, paths)) if all(isinstance(path, str | PurePath) for path in paths) else []
+
+
+def _file_names(paths: list[str]) -> bytes:
+    """Below their common folder, so that moving the folder changes nothing."""
+    texts = [path.replace("\\", "/") for path in paths]
     folder = os.path.commonprefix(texts).rfind("/") + 1  # noqa: RUF071 (cut back to a folder)
     return "\n".join(text[folder:] for text in texts).encode(errors="backslashreplace")

@@ -1,7 +1,8 @@
 """Copying chosen rows of one array into a new tensor, as quickly as memory allows."""
 
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -22,6 +23,10 @@ class Gather:
     nothing refers to the batch in it.
     """
 
+    # In a worker, large batches go straight into the memory that the consumer will read.
+    lender: ClassVar[Callable[[tuple[int, ...], torch.dtype], Tensor | None] | None] = None
+    least_lent: ClassVar[int] = 0
+
     def __init__(self, array: Array) -> None:
         self.array = array
         self._address = array.data_ptr() if isinstance(array, Tensor) else None
@@ -40,6 +45,11 @@ class Gather:
             if isinstance(array, Tensor):
                 return array.index_select(0, torch.from_numpy(rows).to(array.device))
             return copied(array[rows])
+        if Gather.lender is not None and self._source[:1].nbytes * len(rows) >= Gather.least_lent:
+            out = Gather.lender((len(rows), *array.shape[1:]), _in_torch(self._source.dtype))
+            if out is not None:
+                self._source.take(rows, 0, out.numpy(), "clip")
+                return out
         for buffer in self._buffers:
             if buffer[1]() is None and len(buffer[0]) >= len(rows):
                 break
@@ -59,7 +69,11 @@ def copied(array: NDArray[Any]) -> Tensor:
 
 
 def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
-    return torch.empty(shape, dtype=torch.from_numpy(np.empty(0, dtype.newbyteorder("="))).dtype, device="cpu")
+    return torch.empty(shape, dtype=_in_torch(dtype), device="cpu")
+
+
+def _in_torch(dtype: np.dtype[Any]) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype.newbyteorder("="))).dtype
 
 
 def _contiguous_view(array: Array) -> NDArray[Any] | None:

@@ -1,7 +1,6 @@
 """The recipes that come with Treadle."""
 
 import importlib.util
-from pathlib import Path
 
 from treadle.core.errors import ConfigError
 from treadle.training.recipe import Build
@@ -17,20 +16,3 @@ def demo() -> Build:
     from treadle.recipes.digits import build
 
     return build
-
-
-def write_template(path: Path) -> Path:
-    """Write a recipe to fill in, never over an existing file, and return where."""
-    if path.is_dir():
-        path /= "recipe.py"
-    elif path.suffix != ".py":
-        path = path.with_name(f"{path.name}.py")
-    if path.exists():
-        raise ConfigError(f"{path} exists already, and is left as it is. Give another name: treadle new NAME.py")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("xb") as file:
-            file.write(Path(__file__).with_name("template.py").read_bytes())
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}. Give another path.") from error
-    return path

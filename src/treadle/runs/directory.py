@@ -98,6 +98,15 @@ class RunDirectory:
             file.write(json.dumps(record, indent=2, allow_nan=False).encode() + b"\n")
         self.record = record
 
+    def save_json(self, name: str, content: Mapping[str, Any]) -> None:
+        """Write a file beside the checkpoints, unless it is there already."""
+        text = json.dumps(content, indent=2).encode() + b"\n"
+        with contextlib.suppress(OSError):
+            if (self.path / name).read_bytes() == text:
+                return
+        with replacing(self.path / name) as file:
+            file.write(text)
+
     def log(self, record: Mapping[str, Any]) -> None:
         """Add a line to `metrics.jsonl`."""
         assert self._log is not None
@@ -139,7 +148,9 @@ class RunDirectory:
         return record if isinstance(record, dict) and {"format", "versions", "status"} <= set(record) else {}
 
     def _refuse_others_files(self) -> None:
-        found = [name for name in ("run.json", "metrics.jsonl", "best.pt") if (self.path / name).exists()]
+        found = [
+            name for name in ("run.json", "metrics.jsonl", "best.pt", "encoding.json") if (self.path / name).exists()
+        ]
         if found and not self.record:
             raise ConfigError(
                 f"run_dir {self.path} holds no Treadle run, but has {' and '.join(found)}, which a new run "

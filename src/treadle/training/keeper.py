@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from treadle.core.errors import CheckpointError
+from treadle.data import encoding
 from treadle.runs.directory import RunDirectory
 from treadle.runs.environment import environment, git_state
 from treadle.runs.experiment import Change, flattened
@@ -118,6 +119,8 @@ class DirectoryKeeper(Keeper):
         if run.best is not None and directory.holds_best(run.best["step"], run.best["score"]):
             self._saved_best = run.best
         self._save_best()
+        if run.plan.train.encoding is not None and not (state is not None and run.is_over and changes):
+            directory.save_json(encoding.FILE, run.plan.train.encoding)
         self.due = time.perf_counter() + run.plan.save_seconds
 
     def _greeting(self, changes: list[Change], before: Mapping[str, Any]) -> str:

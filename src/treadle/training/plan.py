@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.core.errors import ConfigError, whole_number
+from treadle.data.encoding import check_agreement
 from treadle.data.feed import Feed, feed_for
 from treadle.runs.experiment import plain
 from treadle.training.best import Best
@@ -94,6 +95,9 @@ class Plan:
             raise ConfigError(f'accept_changes must list names, as in ["lr"], but is {accept_changes!r}.')
         if not isinstance(best, Best | None):
             raise ConfigError(f"best must be a treadle.Best(...) or None, but is {best!r}.")
+
+        for feed in self.valid.values():
+            check_agreement(self.train.encoding, feed.encoding, feed.name)
 
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
         self.best = best if self.valid else None

@@ -19,6 +19,13 @@ def load_recipe(path: Path) -> Build:
     """Run a recipe's file, and return its `build`."""
     if not path.is_file():
         raise ConfigError(f"there is no recipe at {path}. Check the path, or write one with: treadle new")
+    return load_function(path, "build", "a treadle.Job; see: treadle new")
+
+
+def load_function(path: Path, function: str, returning: str) -> Callable[..., Any]:
+    """Run a user's file, and return one of its functions."""
+    if not path.is_file():
+        raise ConfigError(f"there is no file at {path}. Check the path.")
     # Under its own name and with its folder on the path, it can import its neighbours, and workers that
     # are spawned can import it.
     taken = path.stem in sys.modules or path.stem in sys.stdlib_module_names or "." in path.stem
@@ -30,10 +37,10 @@ def load_recipe(path: Path) -> Build:
     sys.path.insert(len(sys.path) if taken else 0, folder)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    build: Build | None = getattr(module, "build", None)
-    if not callable(build):
-        raise ConfigError(f"{path} has no function build. Add one that returns a treadle.Job; see: treadle new")
-    return build
+    found: Callable[..., Any] | None = getattr(module, function, None)
+    if not callable(found):
+        raise ConfigError(f"{path} has no function {function}. Add one that returns {returning}")
+    return found
 
 
 def settings_of(build: Build) -> list[inspect.Parameter]:

@@ -81,6 +81,7 @@ class Run:
             "budget": dataclasses.asdict(self.plan.budget),
             "seeds": dataclasses.asdict(self.seeds),
             "data": self.plan.train.state_dict(),
+            "encoding": self.plan.train.encoding,
             "history": dict(self.history),
             "meter": self.meter.state_dict(),
             "best": None if self.tracker is None else self.tracker.state_dict(),

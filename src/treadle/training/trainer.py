@@ -12,6 +12,7 @@ from torch import nn
 from treadle.core.device import world_size
 from treadle.core.errors import ConfigError, notes_to
 from treadle.core.seeds import declared_seed, preserved_generators
+from treadle.data.encoding import Encoding, check_agreement
 from treadle.data.feed import check_batches, feed_for, for_prediction
 from treadle.data.fetch import Counted
 from treadle.runs.history import History
@@ -90,6 +91,7 @@ class Trainer:
         self._declared_seed = declared_seed()
         self._seed = torch.initial_seed() if self._declared_seed is None else self._declared_seed
         self._runs = 0
+        self._encoding: Encoding | None = None  # of the data that it last trained on
         self._history = History()
         self._loop: Loop | None = None
 
@@ -173,14 +175,14 @@ class Trainer:
             self._learning(run),
             keeper.opened(progress, self._declared_seed is not None),
         ):
-            self._seed, self._history = run.seeds.run, run.history
+            self._seed, self._history, self._encoding = run.seeds.run, run.history, plan.train.encoding
             self._loop = Loop(run, keeper, progress, signals)
             self._loop.train()
         return run.history
 
     def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:
         """The loss, the logs and the metrics on `loader`, as validation computes them."""
-        with self._reading(loader) as batches:
+        with self._reading(loader, labels=True) as batches:
             return self._learner.evaluator.evaluate(batches, self._seed)
 
     def predict(self, loader: Iterable[Any]) -> Any:
@@ -190,7 +192,7 @@ class Trainer:
         """
         check_batches(loader, "loader")
         loader, order = for_prediction(loader)
-        with self._reading(loader) as batches:
+        with self._reading(loader, labels=False) as batches:
             return self._learner.evaluator.predict(batches, self._seed, order)
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
@@ -218,8 +220,9 @@ class Trainer:
                 learner.update.average.finish()
 
     @contextlib.contextmanager
-    def _reading(self, loader: Iterable[Any]) -> Iterator[Iterator[Counted]]:
+    def _reading(self, loader: Iterable[Any], *, labels: bool) -> Iterator[Iterator[Counted]]:
         feed = feed_for(loader, "loader")
+        check_agreement(self._encoding, feed.encoding, "loader", labels=labels)
         batches = feed.epoch(feed.seed_or(self._seed), pin=self.device.type == "cuda")
         with preserved_generators(), self._learner.averaged(), contextlib.closing(batches):
             yield batches

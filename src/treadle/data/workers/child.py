@@ -26,6 +26,7 @@ from treadle.core.errors import DataError
 from treadle.core.seeds import Stream, derive, reseed
 from treadle.data.descriptors import reopen
 from treadle.data.fetch import Fetcher, failed
+from treadle.data.gather import Gather
 from treadle.data.workers.machine import busy_times
 from treadle.data.workers.pickling import Unsendable, culprit
 from treadle.data.workers.slots import Channel
@@ -115,6 +116,7 @@ def _start(role: Role, fetcher: Fetcher, outbox: Outbox, init: Callable[[int], N
     collators = _utils.collate.default_collate_fn_map
     if collators.get(Tensor) is _utils.collate.collate_tensor_fn:
         collators[Tensor] = functools.partial(_stacked, outbox)
+    Gather.lender, Gather.least_lent = outbox.tensor, LARGE
     _utils.worker._worker_info = WorkerInfo(role, fetcher.dataset)  # type: ignore[assignment]
     reseed(role.seed, Stream.WORKER, role.epoch, role.id)
     if init is not None:

@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import io
+import mmap
+import os
 import pickle
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -73,9 +75,11 @@ class _Pickler(pickle.Pickler):
 
 
 class _SharingPickler(ForkingPickler):
-    """Shares large tensors as torch does. Each takes a descriptor, so small ones are copied."""
+    """Shares memory maps, and large tensors as torch does. Each takes a descriptor, so small ones are copied."""
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) in (np.ndarray, np.memmap):
+            return _as_mapping(value)
         if not issubclass(type(value), Tensor) or not _is_plain(value) or value.is_shared():
             return NotImplemented
         if value.untyped_storage().nbytes() >= _WORTH_SHARING:
@@ -112,6 +116,22 @@ def _reduced(value: Tensor) -> tuple[Any, ...]:
     memory = tensor.as_strided((lead + span,), (1,), offset - lead).view(torch.uint8).numpy()
     layout = (tuple(tensor.shape), tensor.stride(), lead)
     return _tensor, (pickle.PickleBuffer(memory.data), tensor.dtype, layout, value.requires_grad)
+
+
+def _as_mapping(array: Any) -> Any:
+    """A view of a mapped file as the way to map it again. NumPy would pickle all of its values."""
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    is_mapped = isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap) and whole.mode != "c"
+    if not (is_mapped and array.size and whole.filename and os.path.isfile(whole.filename)):
+        return NotImplemented
+    start = whole.offset + array.ctypes.data - whole.ctypes.data
+    return _mapped, (whole.filename, "r" if whole.mode == "r" else "r+", array.shape, array.dtype, start, array.strides)
+
+
+def _mapped(file: str, mode: Any, shape: tuple[int, ...], dtype: Any, start: int, strides: tuple[int, ...]) -> Any:
+    return np.ndarray(shape, dtype, np.memmap(file, np.uint8, mode), start, strides)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -1,0 +1,101 @@
+"""`treadle new` and `treadle pack`: the commands that start from a user's data."""
+
+import argparse
+import contextlib
+import shlex
+from pathlib import Path
+from typing import Any
+
+from treadle.core import seeds
+from treadle.core.errors import ConfigError
+from treadle.data import ImageFolder, pack
+from treadle.recipes import new
+from treadle.training.recipe import load_function
+
+_OF_TABLES = ("exclude", "categorical", "numeric", "fill", "delimiter", "decimal", "encoding", "header")
+_BELONGING = {"images": ("labels", "columns"), "table": ("target", *_OF_TABLES), "text": ("field",)}
+
+
+def describe_new(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=Path, nargs="?", default=Path("recipe.py"), help="default: recipe.py")
+    data = parser.add_mutually_exclusive_group()
+    data.add_argument("--images", type=Path, metavar="DIR", help="a folder with a folder of images for each class")
+    data.add_argument("--table", type=Path, metavar="FILE", help="a CSV, TSV or Parquet file")
+    data.add_argument("--text", type=Path, metavar="FILE", help="lines of text or JSON, for a language model")
+    _describe_labels(parser.add_argument_group("with --images"))
+    table = parser.add_argument_group("with --table")
+    table.add_argument("--target", metavar="COLUMN", help="the column to predict")
+    for name, text in {"exclude": "to leave out", "categorical": "of categories", "numeric": "of numbers"}.items():
+        table.add_argument(f"--{name}", nargs="+", action="extend", metavar="COLUMN", help=f"columns {text}")
+    table.add_argument(
+        "--fill", type=_number_or_word, metavar="VALUE", help="for cells without a number; or mean, median"
+    )
+    for name in ("delimiter", "decimal", "encoding"):
+        table.add_argument(f"--{name}", help="if it is not worked out")
+    table.add_argument("--header", type=int, metavar="ROW", help="the row with the columns' names")
+    parser.add_argument_group("with --text").add_argument("--field", help="the key of the text in JSON (default: text)")
+
+
+def run_new(options: argparse.Namespace) -> None:
+    given = {name for name, value in vars(options).items() if value is not None}
+    for kind, names in _BELONGING.items():
+        if kind not in given and (strays := given & set(names)):
+            raise ConfigError(f"--{min(strays)} goes with --{kind}.")
+    if options.table and options.target is None:
+        raise ConfigError("--table needs --target COLUMN, the column to predict.")
+    path = new.free_path(options.path)
+    if options.images:
+        text = new.for_images(options.images, options.labels, options.columns)
+    elif options.table:
+        text = new.for_table(options.table, options.target, {name: getattr(options, name) for name in _OF_TABLES})
+    else:
+        text = new.for_text(options.text, options.field) if options.text else new.blank()
+    new.write(path, text)
+    blanks = "" if given & set(_BELONGING) else "; put your data and model in the places marked TODO"
+    print(f"Wrote {path}. It trains as it is{blanks}.\n  treadle train {shlex.quote(str(path))}")
+
+
+def describe_pack(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", help="a folder of images, or FILE.py:FUNCTION for a function that returns a dataset")
+    parser.add_argument("path", type=Path, help="the folder to write")
+    parser.add_argument("--num-workers", type=_number_or_word, default="auto", metavar="N", help="default: auto")
+    parser.add_argument("--on-error", choices=("raise", "skip"), default="raise", help="for examples that fail")
+    parser.add_argument("--max-skipped", type=int, metavar="N", help="default: 100, or 1%% if that is more")
+    parser.add_argument("--overwrite", action="store_true", help="pack again even if no change shows")
+    images = parser.add_argument_group("for a folder of images")
+    images.add_argument("--size", type=int, nargs="+", metavar="PIXELS", help="a side, or a height and a width")
+    images.add_argument("--crop", action="store_true", default=None, help="keep the proportions, and cut off the edges")
+    images.add_argument("--max-pixels", type=int, metavar="N", help="the largest image to accept")
+    _describe_labels(images)
+
+
+def run_pack(options: argparse.Namespace) -> None:
+    names = ("size", "crop", "max_pixels", "labels", "columns")
+    of_images = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+    file, _, function = options.source.rpartition(":")
+    if Path(options.source).is_dir():
+        size = {"size": options.size[0]} if len(options.size or ()) == 1 else {}
+        dataset: Any = ImageFolder(options.source, **of_images | size)
+    elif not file.endswith(".py"):
+        raise ConfigError(f"{options.source} is not a folder of images, nor FILE.py:FUNCTION.")
+    elif of_images:
+        raise ConfigError(f"--{min(of_images).replace('_', '-')} is for a folder of images.")
+    else:
+        seeds.seed(0)
+        dataset = load_function(Path(file), function, "a dataset")()
+    settings = {name: getattr(options, name) for name in ("num_workers", "on_error", "max_skipped", "overwrite")}
+    packed = pack(dataset, options.path, **settings)
+    written = sum(each.stat().st_size for each in packed.path.iterdir())
+    print(f"{options.path} has {len(packed):,} examples in {written:,} bytes. Open it with treadle.data.Packed.")
+
+
+def _describe_labels(group: Any) -> None:
+    group.add_argument("--labels", type=Path, metavar="FILE", help="a table of file names and classes")
+    group.add_argument("--columns", nargs=2, metavar=("FILES", "CLASSES"), help="which two, if it has more")
+
+
+def _number_or_word(text: str) -> float | str:
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text

@@ -1,0 +1,37 @@
+"""A small network that predicts an amount from a table's columns. Train it with `treadle train <this file>`."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import treadle
+from treadle.data import Table, split
+
+
+def build(
+    data: Path = Path("table.csv"), hidden: int = 64, lr: float = 3e-3, batch_size: int = 32, epochs: int = 30
+) -> treadle.Job:
+    """Each argument here is a flag, such as --lr 1e-3, and is recorded with the run."""
+    table = Table(data, "target", standardize=True)
+    # Means and categories are fitted on the training rows. To predict later: Table("new.csv", like=run_dir)
+    train_set, valid_set = split(table, 0.2)
+    features, targets = train_set.arrays
+
+    model = nn.Sequential(nn.Linear(features.shape[1], hidden), nn.ReLU(), nn.Linear(hidden, 1), InUnitsOf(targets))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+    trainer = treadle.Trainer(model, optimizer, nn.MSELoss(), metrics={"mae": treadle.metrics.MAE()})
+    train = treadle.Loader(train_set, batch_size, shuffle=True)
+    valid = treadle.Loader(valid_set, 1024)
+    return treadle.Job(trainer, train, valid, epochs=epochs)
+
+
+class InUnitsOf(nn.Module):
+    """Lets the layers before it work near 0 and 1, however large the targets are."""
+
+    def __init__(self, targets: torch.Tensor) -> None:
+        super().__init__()
+        self.mean, self.std = nn.Buffer(targets.mean(0)), nn.Buffer(targets.std(0, correction=0))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x * self.std + self.mean

@@ -1,0 +1,54 @@
+"""A small language model that predicts each line of a file byte by byte. Train it with `treadle train <this file>`."""
+
+import functools
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import treadle
+from treadle.data import Lines, Pad, split
+
+
+def build(
+    data: Path = Path("text.txt"),
+    length: int = 256,
+    width: int = 128,
+    lr: float = 3e-3,
+    batch_size: int = 32,
+    epochs: int = 5,
+) -> treadle.Job:
+    """Each argument here is a flag, such as --width 256, and is recorded with the run."""
+    lines = Lines(data, functools.partial(encode, length=length))
+    train_set, valid_set = split(lines, 0.1)
+
+    model = Model(width)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+    metrics = {"perplexity": treadle.metrics.Perplexity()}
+    trainer = treadle.Trainer(model, optimizer, nn.CrossEntropyLoss(), metrics=metrics, clip_norm=1.0)
+    pad = Pad({0: 0, 1: -100}, mask=None)  # the loss ignores targets of -100
+    train = treadle.Loader(train_set, batch_size, shuffle=True, collate_fn=pad)
+    valid = treadle.Loader(valid_set, batch_size, collate_fn=pad)
+    return treadle.Job(trainer, train, valid, epochs=epochs)
+
+
+def encode(line: Any, length: int) -> tuple[list[int], list[int]]:
+    """Inputs, and the bytes that follow them. Of a long line, a random stretch."""
+    tokens = list(f"\n{line}\n".encode(errors="replace"))
+    start = random.randrange(max(len(tokens) - length, 1))
+    stretch = tokens[start : start + length + 1]
+    return stretch[:-1], stretch[1:]
+
+
+class Model(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(256, width)
+        self.recurrent = nn.GRU(width, width, batch_first=True)
+        self.head = nn.Linear(width, 256)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.head(self.recurrent(self.embedding(tokens))[0])
+        return logits.transpose(1, 2)  # the loss wants classes second
