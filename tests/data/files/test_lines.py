@@ -63,7 +63,7 @@ def test_a_line_that_is_no_json_is_named_or_skipped():
         ("a\nb\ncafé".encode("cp1252"), {}, "line 3, is not in utf-8.*encoding="),
         ("some text here\n\0", {}, "line 2, has a zero byte"),
         ("a\nb".encode("utf-16")[:-1], {}, "line 2, is not in utf-16"),
-        (gzip.compress(b"a"), {}, "gzip.*Stream"),
+        (gzip.compress(b"a", mtime=0), {}, "gzip.*Stream"),
         (" \n", {}, "no lines"),
         ("", {}, "no lines"),
         ("a\n12345678901\nb", {"max_line_bytes": 10}, r"t\.txt, line 2, is longer than 10 bytes.*max_line_bytes"),

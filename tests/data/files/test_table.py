@@ -90,6 +90,18 @@ def test_parquet_gives_the_same_and_its_gaps_are_named():
         Table("t.parquet")
 
 
+@pytest.mark.parametrize(("encoding", "text"), [("utf-8", "a"), ("utf-8", "é"), ("utf-8-sig", "é"), ("cp1252", "é")])
+def test_a_large_file_is_read_alike(encoding, text):
+    content = "Title\nx,kind\n" + f'0.123456789012345678,"{text}"\n' * 40_000
+    assert (len(read := table((content + "5,b").encode(encoding))), read[-1][0], text in read.classes) == (
+        40_001,
+        5,
+        True,
+    )
+    with pytest.raises(treadle.DataError, match="row 40003"):
+        table((content + "?,b").encode(encoding))
+
+
 def test_examples_batches_and_names():
     read = table(CLEAN, "weight", ["Colour", "size"], one_hot=False)
     assert_equal(read[1], (torch.tensor([0.0, -2]), torch.tensor([30.25])))

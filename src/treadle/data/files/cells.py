@@ -1,17 +1,20 @@
 """A CSV, TSV or Parquet file as named columns of text or numbers, which know where in the file each cell was."""
 
+import contextlib
 import csv
 import difflib
 import functools
 import gzip
 import itertools
+import operator
+import re
 import zlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.core.errors import ConfigError, DataError, note
+from treadle.core.errors import ConfigError, DataError, note, notes_to
 from treadle.data.files.layout import Hints, Layout, layout_of, rows_of
 from treadle.data.files.text import binary_kind, encoding_of_text, folded, unreadable
 
@@ -27,7 +30,9 @@ except ImportError:
 
 from treadle.data.files import numerals
 
-_START = 2**18  # bytes from which the layout is judged, unless rows are very long
+_PADDED = re.compile("0[0-9]+")
+_TEXT = pa.dictionary(pa.int32(), pa.string())
+_START = 2**16  # bytes from which the layout is judged, unless rows are very long
 
 
 @dataclass
@@ -37,6 +42,7 @@ class Cells:
     row_number: Callable[[int], int]
     decimal: str | None = "."  # None if nothing in the file shows it
     unnamed: Collection[str] = ()
+    declared: Collection[str] = ()  # columns that the file itself says are categories
     doubtful_marks: str = ""  # those in which a cell like 1.234 could be read in two ways
 
     @property
@@ -58,10 +64,18 @@ class Cells:
     def text(self, name: str) -> Any:
         """A column as text, in which a missing value is empty."""
         try:
-            return pc.fill_null(pc.cast(self.columns[name], pa.string()), "")
+            return _trimmed(pc.fill_null(pc.cast(self.columns[name], pa.string()), ""))
         except pa.ArrowException:
             kind = self.columns[name].type
             raise DataError(f'{self.path}: column "{name}" holds {kind}, not numbers or text. Exclude it.') from None
+
+    def distinct(self, name: str) -> tuple[Any, Any]:
+        """The texts in a column, not many times each, and which of them each row has."""
+        column = self.columns[name]
+        if column.type != _TEXT or name in self.declared:
+            column = self.text(name).dictionary_encode()
+        encoded = column.combine_chunks()
+        return _trimmed(encoded.dictionary), encoded.indices.to_numpy()
 
     def place(self, row: int, name: str) -> str:
         return f'{self.path}, row {self.row_number(row)}, column "{name}"'
@@ -74,13 +88,17 @@ def read_cells(path: Path, hints: Hints, *, as_text: bool | Collection[str] = ()
             is_parquet = file.read(4) == b"PAR1" and path.suffix.lower() not in (".csv", ".tsv")
         if is_parquet or path.suffix.lower() == ".parquet":
             return _parquet(path)
-        data = path.read_bytes()
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        data = _bytes_of(path)
     except (pa.ArrowException, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DataError(f"{path} is damaged or cut short: {error}. Copy it again.") from error
     except OSError as error:
         raise unreadable(path, error) from error
     return _Delimited(path, _in_utf8(data, hints.encoding, path), hints).cells(as_text)
+
+
+def _bytes_of(path: Path) -> bytes:
+    data = path.read_bytes()
+    return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
 
 
 def _parquet(path: Path) -> Cells:
@@ -93,17 +111,19 @@ def _parquet(path: Path) -> Cells:
     names, unnamed = _named(
         ["" if name.startswith("__index_level_") else name.strip() for name in table.column_names], path
     )
-    columns = [pc.utf8_trim_whitespace(each) if _is_text(each) else each for each in table.columns]
-    return Cells(path, dict(zip(names, columns, strict=True)), lambda row: row + 1, unnamed=unnamed)
+    columns = dict(zip(names, table.columns, strict=True))
+    declared = [name for name in names if pa.types.is_dictionary(columns[name].type)]
+    return Cells(path, columns, functools.partial(operator.add, 1), unnamed=unnamed, declared=declared)
 
 
 class _Delimited:
     def __init__(self, path: Path, data: bytes, hints: Hints) -> None:
         self.path, self.data, self.hints = path, data, hints
-        size = max(_START, 40 * (data.find(b"\n", _START) - data.rfind(b"\n", 0, _START)))
+        size = max(_START, 40 * (data.find(b"\n", _START) - data.rfind(b"\n", 0, _START)))  # forty rows at least
         start = data if len(data) <= size else data[: max(data.rfind(b"\n", 0, size), data.rfind(b"\r", 0, size))]
         self.layout: Layout = layout_of(start.decode(errors="replace"), hints, path)
         self.body = sum(map(len, start.splitlines(keepends=True)[: self.layout.header.end]))
+        self.has_quotes = data.find(b'"', self.body) >= 0
         # Some programs end each row, or only the header, with a delimiter.
         names, width = self.layout.names, len(self.layout.sample[0].cells)
         if not any(names[width:]) and not any(any(row.cells[len(names) :]) for row in self.layout.sample):
@@ -118,35 +138,36 @@ class _Delimited:
             decimal = self.hints.decimal or numerals.decimal_mark(columns.values())
         self._check_quotes(columns)
         for name in self.unnamed:
-            if _is_text(columns[name]) and not pc.any(pc.not_equal(columns[name], "")).as_py():
+            if _is_text(columns[name]) and not pc.any(pc.not_equal(_texts_in(columns[name]), "")).as_py():
                 del columns[name]
         if layout.title:
             note(f"{path.name}: the header is in row {layout.header.number}. The rows above it are left out.")
         doubtful = "" if decimal else "," if layout.delimiter == "," else ",."
-        return Cells(path, columns, self._row_number, decimal, self.unnamed, doubtful)
+        row_number = functools.partial(_row_number, path, self.hints.encoding, layout.delimiter, layout.header.end)
+        return Cells(path, columns, row_number, decimal, self.unnamed, doubtful_marks=doubtful)
 
     def _quickly(self, as_text: set[str]) -> tuple[dict[str, Any] | None, str | None]:
         """Have Arrow convert the columns that start as plain numbers. None if the file is not clean all through."""
         rows = [row.cells for row in self.layout.sample if len(row.cells) == len(self.names)]
         sample = {name: pa.array([row[k] for row in rows], pa.string()) for k, name in enumerate(self.names)}
         decimal = self.hints.decimal or numerals.decimal_mark(sample.values())
-        plain = numerals.pattern(decimal, grouped=False) if decimal else "^-?[0-9]+$"
+        plain = re.compile(numerals.pattern(decimal, grouped=False) if decimal else "-?[0-9]+")
         numeric = [
             name
-            for name, cells in sample.items()
+            for k, name in enumerate(self.names)
             if folded(name) not in as_text
-            and numerals.matches(cells, plain).all()
-            and not numerals.matches(cells, "^0[0-9]+$").any()
+            and all(plain.fullmatch(row[k]) and not _PADDED.fullmatch(row[k]) for row in rows)
         ]
         reads_hexadecimal = not decimal and (b"0x" in self.data or b"0X" in self.data)  # as Arrow's integers do
         if not rows or not numeric or reads_hexadecimal:
             return None, None
         try:
-            table = self._parsed(dict.fromkeys(numeric, pa.float64() if decimal else pa.int64()), decimal or ".")
+            number = pa.float64() if decimal else pa.int64()
+            table = self._parsed({name: number if name in numeric else _TEXT for name in self.names}, decimal or ".")
         except pa.ArrowInvalid:
             return None, None
-        columns = {name: table[name] if name in numeric else _trimmed(table[name]) for name in self.names}
-        return columns, decimal or numerals.decimal_mark(filter(_is_text, columns.values()))
+        columns = dict(zip(self.names, table.columns, strict=True))
+        return columns, decimal or numerals.decimal_mark(map(_texts_in, filter(_is_text, columns.values())))
 
     def _as_text(self) -> dict[str, Any]:
         try:
@@ -159,7 +180,7 @@ class _Delimited:
 
     def _parsed(self, types: dict[str, Any], decimal: str) -> Any:
         delimiter, block = self.layout.delimiter, max(2**20, 400 * self.body)
-        parse = pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=b'"' in self.data)
+        parse = pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=self.has_quotes)
         if not types:  # a call into Python keeps the quick reading to itself
             parse.invalid_row_handler = lambda row: "error" if row.text.replace(delimiter, "").strip() else "skip"
         return pyarrow.csv.read_csv(
@@ -173,7 +194,7 @@ class _Delimited:
 
     def _check_quotes(self, columns: dict[str, Any]) -> None:
         """A quote that is never closed takes the rows below it into one cell."""
-        texts = filter(_is_text, columns.values()) if b'"' in self.data else ()
+        texts = map(_texts_in, filter(_is_text, columns.values())) if self.has_quotes else ()
         if any(pc.any(pc.match_substring_regex(text, "[\r\n]")).as_py() for text in texts) and (
             error := self._ragged()
         ):
@@ -196,10 +217,13 @@ class _Delimited:
             )
         return None
 
-    def _row_number(self, row: int) -> int:
-        rows = rows_of(self.data.decode(), self.layout.delimiter)
-        below = (each.number for each in rows if each.end > self.layout.header.end)
-        return next(itertools.islice(below, row, None), row + 1)
+
+def _row_number(path: Path, encoding: str | None, delimiter: str, header_end: int, row: int) -> int:
+    """Only messages need it, so the file is read again for it."""
+    with contextlib.suppress(OSError, DataError), notes_to(lambda _: None):
+        rows = rows_of(_in_utf8(_bytes_of(path), encoding, path).decode(), delimiter)
+        return next(itertools.islice((each.number for each in rows if each.end > header_end), row, None), row + 1)
+    return header_end + row + 1
 
 
 def _in_utf8(data: bytes, given: str | None, path: Path) -> bytes:
@@ -209,7 +233,8 @@ def _in_utf8(data: bytes, given: str | None, path: Path) -> bytes:
     data = data[mark:] if mark else data
     if encoding != "utf-8" or not data.isascii():
         try:
-            data = data.decode(encoding).lstrip("\ufeff").encode()
+            text = data.decode(encoding)
+            data = data if encoding == "utf-8" and text[:1] != "\ufeff" else text.lstrip("\ufeff").encode()
         except UnicodeDecodeError as error:
             data = _from_windows(data, error, path, may_try=not (given or mark))
     if b"\0" in data[:_START]:
@@ -238,7 +263,16 @@ def _named(names: list[str], path: Path) -> tuple[list[str], list[str]]:
 
 
 def _is_text(column: Any) -> bool:
-    return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
+    return column.type in (pa.string(), _TEXT)
+
+
+def _texts_in(column: Any) -> Any:
+    """Every text that a column has, though not row by row."""
+    return (
+        _trimmed(pa.chunked_array([chunk.dictionary for chunk in column.chunks]).combine_chunks())
+        if column.type == _TEXT
+        else column
+    )
 
 
 def _trimmed(column: Any) -> Any:

@@ -36,13 +36,13 @@ def read_column(cells: Cells, name: str, kind: Kind | None, *, may_fill: bool = 
     """A column of the given kind, or else of the kind that its cells all agree on."""
     arrow = cells.columns[name]
     is_number = pa.types.is_integer(arrow.type) or pa.types.is_floating(arrow.type) or pa.types.is_decimal(arrow.type)
-    if kind == "categorical" or (kind is None and pa.types.is_dictionary(arrow.type)):
-        return _categories(name, *_distinct(cells, name))
+    if kind == "categorical" or (kind is None and name in cells.declared):
+        return _categories(name, *cells.distinct(name))
     if is_number:
-        values = np.asarray(pc.cast(arrow, pa.float64(), safe=False))
+        values = np.asarray(pc.cast(arrow, pa.float64(), safe=False).combine_chunks())
         return _numbers(cells, name, values, np.isnan(values) if may_fill else None)
 
-    texts, positions = _distinct(cells, name)
+    texts, positions = cells.distinct(name)
     numbers = numerals.numbers_in(texts, cells.decimal or ".")
     missing = numerals.matches(texts, _MISSING)
     if kind is None and not _is_numeric(cells, name, texts, positions, ~np.isnan(numbers), missing):
@@ -96,12 +96,6 @@ def sorted_categories(names: Iterable[str]) -> list[str]:
     )
 
 
-def _distinct(cells: Cells, name: str) -> tuple[Any, NDArray[Any]]:
-    """The different texts in a column, and which of them each row has."""
-    encoded = cells.text(name).dictionary_encode().combine_chunks()
-    return encoded.dictionary, np.asarray(encoded.indices)
-
-
 def _categories(name: str, texts: Any, positions: NDArray[Any]) -> Column:
     names = list(map(category_name, texts.to_pylist()))
     categories = sorted_categories(set(names))
@@ -117,6 +111,8 @@ def _is_numeric(cells: Cells, name: str, texts: Any, positions: NDArray[Any], pa
         return True
     if parsed.any():
         raise _refusal(cells, name, parsed[positions], "is a number in a column of text", _choose(name))
+    if not numerals.matches(texts, "[0-9]").any():
+        return False
     alike = numerals.matches(texts, _LIKE_A_NUMBER)
     if 2 * counts[alike].sum() >= counts[~missing].sum():
         remedy = f'Write plain numbers there, or give exclude=["{name}"] or categorical=["{name}"].'

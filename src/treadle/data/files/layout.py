@@ -47,7 +47,7 @@ def rows_of(text: str, delimiter: str, *, strict: bool = False) -> Iterator[Row]
     try:
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=strict)
         for number, cells in enumerate(reader, 1):
-            if any(cell.strip() for cell in cells):
+            if "".join(cells).strip():
                 yield Row(number, reader.line_num, [_unquoted(cell.strip()) for cell in cells])
     finally:
         csv.field_size_limit(limit)

@@ -184,14 +184,14 @@ class Table(Arrays):
             self._encoded(column, each) for column, each in zip(self._features, encoding["features"], strict=True)
         ]
         starts = np.cumsum([0, *(len(self._names_for(each)) for each in encoding["features"])])
-        step = max(_BLOCK // len(columns), 1024)
+        step = max(_BLOCK // features.shape[1], 1024)
         for first in range(0, len(features), step):
             block = features[first : first + step]
             for values, start, each in zip(columns, starts, encoding["features"], strict=False):
                 part = values[first : first + step]
                 if "categories" in each and encoding["one_hot"]:
-                    known = np.flatnonzero(part < len(each["categories"]))
-                    block[known, start + part[known]] = 1
+                    known = part < len(each["categories"])
+                    block.reshape(-1)[(np.arange(start, block.size, block.shape[1]) + part)[known]] = 1
                 else:
                     block[:, start] = (part - each["mean"]) / each["std"] if "mean" in each else part
         arrays: list[Any] = [features]
