@@ -1,5 +1,6 @@
 """What must not grow: memory with steps, resume time with position, import time. python -m benchmarks.scale"""
 
+import compileall
 import contextlib
 import io
 import shutil
@@ -68,9 +69,18 @@ def resume_time(folder):
 
 
 def import_time():
+    """Of a copy of the package: as pip installs it, with bytecode, and as source that is compiled each time."""
     code = "import time, torch; t = time.perf_counter(); import treadle; print(time.perf_counter() - t)"
-    seconds = statistics.median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(REPEATS))
-    print(f"import treadle, after import torch: {seconds:.3f} s (aim: under 0.15 s)")
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(Path(treadle.__file__).parent, Path(folder, "treadle"), ignore=shutil.ignore_patterns("*.pyc"))
+
+        def seconds():
+            runs = (subprocess.check_output([sys.executable, "-Bc", code], cwd=folder) for _ in range(REPEATS))
+            return statistics.median(map(float, runs))
+
+        source = seconds()
+        compileall.compile_dir(folder, quiet=1)
+        print(f"import treadle, after torch: {seconds():.3f} s (aim: under 0.15 s); without bytecode {source:.3f} s")
 
 
 if __name__ == "__main__":

@@ -1,19 +1,24 @@
 """Datasets, and the Loader that turns them into batches."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from treadle.data.arrays import Arrays
-from treadle.data.augment import Normalize, RandomCrop, RandomFlip
 from treadle.data.collate import Pad, Ragged
 from treadle.data.compact import Compact
-from treadle.data.files.images import ImageFolder
-from treadle.data.files.lines import Lines
-from treadle.data.files.packed import Packed
-from treadle.data.files.packing import pack
-from treadle.data.files.table import Table
 from treadle.data.loader import Loader
 from treadle.data.per_worker import per_worker
 from treadle.data.samplers import ByLength, Weighted
-from treadle.data.splitting import folds, split
 from treadle.data.stream import Stream
+
+if TYPE_CHECKING:
+    from treadle.data.augment import Normalize, RandomCrop, RandomFlip
+    from treadle.data.files.images import ImageFolder
+    from treadle.data.files.lines import Lines
+    from treadle.data.files.packed import Packed
+    from treadle.data.files.packing import pack
+    from treadle.data.files.table import Table
+    from treadle.data.splitting import folds, split
 
 __all__ = [
     "Arrays",
@@ -36,3 +41,26 @@ __all__ = [
     "per_worker",
     "split",
 ]
+
+_ON_USE = {
+    "ImageFolder": "files.images",
+    "Lines": "files.lines",
+    "Normalize": "augment",
+    "Packed": "files.packed",
+    "RandomCrop": "augment",
+    "RandomFlip": "augment",
+    "Table": "files.table",
+    "folds": "splitting",
+    "pack": "files.packing",
+    "split": "splitting",
+}
+
+if not TYPE_CHECKING:  # or a checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _ON_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_ON_USE[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__
