@@ -13,7 +13,7 @@ from treadle.recipes import new
 from treadle.training.recipe import load_function
 
 _OF_TABLES = ("exclude", "categorical", "numeric", "fill", "delimiter", "decimal", "encoding", "header")
-_BELONGING = {"images": ("labels", "columns"), "table": ("target", *_OF_TABLES), "text": ("field",)}
+_BELONGING = {"images": ("labels", "columns"), "table": ("target", *_OF_TABLES), "text": ("field", "encoding")}
 
 
 def describe_new(parser: argparse.ArgumentParser) -> None:
@@ -32,24 +32,27 @@ def describe_new(parser: argparse.ArgumentParser) -> None:
     )
     for name in ("delimiter", "decimal", "encoding"):
         table.add_argument(f"--{name}", help="if it is not worked out")
-    table.add_argument("--header", type=int, metavar="ROW", help="the row with the columns' names")
+    table.add_argument("--header", nargs="+", metavar="ROW|NAME", help="the row with the columns' names, or the names")
     parser.add_argument_group("with --text").add_argument("--field", help="the key of the text in JSON (default: text)")
 
 
 def run_new(options: argparse.Namespace) -> None:
     given = {name for name, value in vars(options).items() if value is not None}
+    allowed = {name for kind in given & set(_BELONGING) for name in _BELONGING[kind]}
     for kind, names in _BELONGING.items():
-        if kind not in given and (strays := given & set(names)):
+        if strays := given & set(names) - allowed:
             raise ConfigError(f"--{min(strays)} goes with --{kind}.")
     if options.table and options.target is None:
         raise ConfigError("--table needs --target COLUMN, the column to predict.")
+    if options.header and len(options.header) == 1 and options.header[0].isdecimal():
+        options.header = int(options.header[0])
     path = new.free_path(options.path)
     if options.images:
         text = new.for_images(options.images, options.labels, options.columns)
     elif options.table:
         text = new.for_table(options.table, options.target, {name: getattr(options, name) for name in _OF_TABLES})
     else:
-        text = new.for_text(options.text, options.field) if options.text else new.blank()
+        text = new.for_text(options.text, options.field, options.encoding) if options.text else new.blank()
     new.write(path, text)
     blanks = "" if given & set(_BELONGING) else "; put your data and model in the places marked TODO"
     print(f"Wrote {path}. It trains as it is{blanks}.\n  treadle train {shlex.quote(str(path))}")

@@ -17,6 +17,8 @@ from treadle.data.files.table import Table
 from treadle.data.fingerprint import length_of
 from treadle.data.gather import Rows
 
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly between 0 and 1, however many are taken
+
 
 def split(
     dataset: Any, valid: float = 0.2, test: float = 0, *, stratify: Any = None, groups: Any = None, seed: int = 0
@@ -63,9 +65,12 @@ def _assigned(dataset: Any, sizes: list[int], stratify: Any, groups: Any, seed: 
             raise ConfigError("stratify needs classes, and every example has a value of its own. Bin the values first.")
         by_class = line[np.argsort(classes[line], kind="stable")]
         totals, own = np.bincount(classes, weights), classes[by_class]
-        middles = weights[by_class].cumsum() - weights[by_class] / 2 - (totals.cumsum() - totals)[own]
+        # Each class starts at its own point, or small ones of one size would all fall on the same few places.
+        phases = np.empty(len(totals))
+        phases[np.lexsort((random.permutation(len(totals)), totals))] = (0.5 + _GOLDEN * np.arange(len(totals))) % 1
+        before = weights[by_class].cumsum() - weights[by_class] - (totals.cumsum() - totals)[own]
         places = np.empty(len(line))
-        places[by_class] = middles / totals[own]
+        places[by_class] = (before + phases[own] * weights[by_class]) / totals[own]
         line = line[np.argsort(places[line], kind="stable")]
     cuts = np.searchsorted(weights[line].cumsum() - weights[line] / 2, np.cumsum(sizes)[:-1])
     ranks = np.arange(1, len(sizes))  # no part is left empty, however large a group is
@@ -99,7 +104,7 @@ def _looked_up(dataset: Any, what: Any) -> NDArray[Any] | None:
         inner = _looked_up(dataset.dataset, what)
         return None if inner is None else inner[np.asarray(dataset.indices)]
     if isinstance(dataset, Table):
-        return dataset.labels if what is True else dataset.column(what)
+        return dataset.labels if what is True else dataset._values_of(what)
     name, found = "label" if what is True else what, None
     if name in (getattr(dataset, "column_names", None) or ()):  # Hugging Face's
         found = dataset.with_format("arrow")[name]

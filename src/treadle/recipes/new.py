@@ -35,15 +35,21 @@ def for_table(path: Path, target: str, options: dict[str, Any]) -> str:
     return _filled("table_amount" if table.classes is None else "table_classes", changes)
 
 
-def for_text(path: Path, field: str | None) -> str:
-    first, changes = split(Lines(path))[0][0], {'"text.txt"': _literal(path)}
+def for_text(path: Path, field: str | None, encoding: str | None) -> str:
+    lines = Lines(path, encoding=encoding)
+    first = split(lines)[0][0]
+    changes = {'"text.txt"': _literal(path), "data, encode)": f"data, encode{_keywords({'encoding': encoding})})"}
     if isinstance(first, dict):
         field = "text" if field is None else field
-        if not isinstance(first.get(field), str):
+        if field not in first:
             raise DataError(f'the lines of {path} have no text in "{field}". Give one of {list(first)} as --field.')
-        changes["    tokens = "] = f"    line = line[{_literal(field)}]\n    tokens = "
+        changes['    return f"'] = f'    line = line[{_literal(field)}]\n    return f"'
     elif field is not None or not isinstance(first, str):
         raise DataError(f"--text takes lines of text, or with --field JSON objects, and {path} has {first!r:.60}.")
+    for start in range(0, len(lines) if lines.json else 0, 1024):
+        for number, line in enumerate(lines.__getitems__(range(len(lines))[start : start + 1024]), start + 1):
+            if not isinstance(line.get(field) if isinstance(line, dict) else None if field else line, str):
+                raise DataError(f"{path}: record {number:,} has no text: {line!r:.60}. Mend or remove it.")
     return _filled("text", changes)
 
 

@@ -21,25 +21,29 @@ def build(
     epochs: int = 5,
 ) -> treadle.Job:
     """Each argument here is a flag, such as --width 256, and is recorded with the run."""
-    lines = Lines(data, functools.partial(encode, length=length))
+    lines = Lines(data, encode)
     train_set, valid_set = split(lines, 0.1)
 
     model = Model(width)
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
     metrics = {"perplexity": treadle.metrics.Perplexity()}
     trainer = treadle.Trainer(model, optimizer, nn.CrossEntropyLoss(), metrics=metrics, clip_norm=1.0)
-    pad = Pad({0: 0, 1: -100}, mask=None)  # the loss ignores targets of -100
-    train = treadle.Loader(train_set, batch_size, shuffle=True, collate_fn=pad)
-    valid = treadle.Loader(valid_set, batch_size, collate_fn=pad)
+    collate = functools.partial(batch_of, length=length)
+    train = treadle.Loader(train_set, batch_size, shuffle=True, collate_fn=functools.partial(collate, anywhere=True))
+    valid = treadle.Loader(valid_set, batch_size, collate_fn=collate)
     return treadle.Job(trainer, train, valid, epochs=epochs)
 
 
-def encode(line: Any, length: int) -> tuple[list[int], list[int]]:
-    """Inputs, and the bytes that follow them. Of a long line, a random stretch."""
-    tokens = list(f"\n{line}\n".encode(errors="replace"))
-    start = random.randrange(max(len(tokens) - length, 1))
-    stretch = tokens[start : start + length + 1]
-    return stretch[:-1], stretch[1:]
+def encode(line: Any) -> bytes:
+    return f"\n{line}\n".encode(errors="replace")
+
+
+def batch_of(lines: list[bytes], length: int, anywhere: bool = False) -> Any:
+    """Inputs, and the bytes that follow them. Of a long line, its beginning or a stretch from anywhere in it."""
+    starts = [random.randrange(max(len(line) - length, 1)) if anywhere else 0 for line in lines]
+    stretches = [list(line[start : start + length + 1]) for line, start in zip(lines, starts, strict=True)]
+    pad = Pad({0: 0, 1: -100}, mask=None)  # the loss ignores targets of -100
+    return pad([(stretch[:-1], stretch[1:]) for stretch in stretches])
 
 
 class Model(nn.Module):

@@ -284,3 +284,29 @@ def test_workers_read_the_same(method):
     write("a/1.png", "a/2.png", "b/3.png")
     images = ImageFolder("root", size=3)
     assert_equal(list(Loader(images, 2, num_workers=1, multiprocessing_context=method)), list(Loader(images, 2)))
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [(("training_set", "test_set"), "splits"), (("seg_train", "test1"), "splits"), (("cat", "cat "), "Merge")],
+)
+def test_folders_that_are_likely_no_classes_must_be_declared(folders, message):
+    write(*(f"{folder}/x/a.png" for folder in folders))
+    with pytest.raises(treadle.DataError, match=message):
+        ImageFolder("root")
+    assert len(ImageFolder("root", classes=folders)) == 2
+
+
+def test_a_missing_label_is_no_class_unless_declared():
+    write("a.png", "b.png")
+    Path("labels.csv").write_text("file,class\na.png,EU\nb.png,NA\n")
+    with pytest.raises(treadle.DataError, match=r"row 3.*'NA' is no class"):
+        ImageFolder("root", labels="labels.csv")
+    assert ImageFolder("root", labels="labels.csv", classes=["NA", "EU"]).labels.tolist() == [1, 0]
+
+
+def test_a_tiff_of_32_bit_integers_is_refused_rather_than_shown_black():
+    Path("root/x").mkdir(parents=True)
+    Image.fromarray(np.full((4, 4), 200, np.int32)).save("root/x/a.tif")
+    with pytest.raises(treadle.DataError, match="32-bit"):
+        ImageFolder("root")[0]

@@ -237,3 +237,29 @@ def test_packing_holds_little_of_the_data_in_memory():
     assert Path("p/0-0.npy").stat().st_size > 500 * 2**20
     assert int(result.stdout) < 100
     shutil.rmtree("p")
+
+
+@pytest.mark.parametrize("hold", [np.array, list, lambda values: Arrays(np.array(values))])
+def test_a_change_in_what_a_dataset_wraps_is_noticed(hold):
+    class Wrapper:
+        def __init__(self, values):
+            self.base = hold(values)
+
+        def __len__(self):
+            return len(self.base)
+
+        def __getitem__(self, index):
+            return self.base[index]
+
+    values = list(range(500))
+    for values[5] in (5, -1):
+        assert pack(Wrapper(values), "p", num_workers=0)[5] in (values[5], (values[5],))
+
+
+def test_a_pack_with_examples_skipped_is_never_passed_off_as_whole():
+    Path("t.jsonl").write_text("\n".join("{" if k == 5 else str(k) for k in range(500)))
+    for _ in range(2):
+        with pytest.warns(treadle.TreadleWarning, match="lacks 1 examples"):
+            assert len(pack(Lines("t.jsonl"), "p", on_error="skip")) == 499
+    with pytest.raises(treadle.DataError, match="line 6"):
+        pack(Lines("t.jsonl"), "p")

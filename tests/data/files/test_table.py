@@ -173,7 +173,7 @@ def test_what_is_in_doubt_is_asked_and_can_be_answered(content, message, options
         (CLEAN.replace("dog", ""), {"fill": 0}, 'row 3, column "kind": the cell is empty'),
         (CLEAN.replace("size", "weight"), {}, 'two columns named "weight"'),
         (CLEAN.replace("kind", "kinds"), {}, 'Did you mean "kinds"'),
-        (CLEAN + CLEAN, {}, "row 5.*'size' is no number"),
+        (CLEAN + CLEAN, {}, "row 5, is the header again"),
         ("x,kind\n", {}, "no rows"),
         ("", {}, "no rows"),
         (b"PK\x03\x04", {}, "workbook"),
@@ -275,3 +275,58 @@ def test_pyarrow_and_pillow_are_imported_on_use_and_a_missing_one_is_named():
     code = "import sys, treadle; assert not {'pyarrow', 'PIL'} & set(sys.modules); sys.modules['pyarrow'] = None"
     result = subprocess.run([sys.executable, "-c", f"{code}; treadle.data.Table('x')"], capture_output=True, text=True)
     assert "pip install pyarrow" in result.stderr
+
+
+def test_only_numbers_in_use_have_a_say_in_the_decimal_mark():
+    tagged = 'tags,w,kind\n"1,2",1.234,a\n"3,4",2.500,b\n"2,5",3.125,a\n'
+    for options in ({"exclude": "tags"}, {"features": "w"}):
+        assert table(tagged, **options).arrays[0].flatten().tolist() == pytest.approx([1.234, 2.5, 3.125])
+    with pytest.raises(treadle.DataError, match="Give decimal="):
+        table("version;w;kind\n1.2;1,234;a\n1.3;2,500;b\n1.2;3,125;a\n", categorical="version")
+
+
+def test_numbers_as_text_in_parquet_follow_the_same_rules():
+    pyarrow.parquet.write_table(pa.table({"w": ["1,234", "2,500"], "y": [1.0, np.nan]}), "t.parquet")
+    assert Table("t.parquet", None, "w", decimal=",").arrays[0].flatten().tolist() == pytest.approx([1.234, 2.5])
+    with pytest.raises(treadle.DataError, match="Give decimal="):
+        Table("t.parquet", None, "w")
+    with pytest.raises(treadle.DataError, match=r"row 2.*empty"):
+        Table("t.parquet", "y", "w", categorical="y", decimal=",")
+
+
+@pytest.mark.parametrize("tail", ["", ",,\n"])  # a blank row takes the file off the quick path
+@pytest.mark.parametrize(
+    ("last", "options", "message"),
+    [
+        ("Total,7,a", {"exclude": "n"}, "row 402.*totals"),
+        ("Total,7,a", {"fill": 0}, "row 402.*totals"),
+        ("n,x,kind", {"fill": 0}, "row 402, is the header again"),
+        ("01234,7,a", {}, "row 402.*starts with a zero"),
+        ("5,inf,a", {"fill": 0}, "row 402"),
+        ("5,7,NA", {}, "row 402.*'NA' is no class"),
+    ],
+)
+def test_a_late_row_that_is_no_example_is_named(last, options, message, tail):
+    rows = "".join(f"{90_000 + k},{k}.5,{'ab'[k % 2]}\n" for k in range(400))
+    with pytest.raises(treadle.DataError, match=message):
+        table(f"n,x,kind\n{rows}{last}\n{tail}", **options)
+
+
+def test_a_row_of_units_is_not_filled():
+    with pytest.raises(treadle.DataError, match=r"row 2.*units"):
+        table("w,h,kind\nkg,cm,class\n1,2,a\n3,4,b\n", fill=0, header=1)
+
+
+def test_groups_are_the_files_own_text_whatever_the_spelling():
+    ids = [str(1234567890123456700 + k) for k in range(10)]
+    read = table("id,x,kind\n" + "".join(f"{each},0.5,a\n" for each in ids), exclude="id")
+    assert (read.column("id").tolist(), len(folds(read, 10, groups="id"))) == (ids, 10)
+    people = table("p,x,kind\nAnn,1,a\n1,2,a\nann,3,a\n1.0,4,a\n", exclude="p")
+    assert sorted(part.indices.tolist() for part in split(people, 0.5, groups="p")) == [[0, 2], [1, 3]]
+
+
+def test_a_file_to_predict_may_have_an_empty_target_but_no_other():
+    trained = table(CLEAN)
+    assert len(table("size,colour,weight,kind\n1,red,2,\n", None, name="new.csv", like=trained)[0]) == 1
+    with pytest.raises(treadle.ConfigError, match="like= decides"):
+        table(CLEAN, "size", like=trained)

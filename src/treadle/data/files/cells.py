@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from treadle.core.errors import ConfigError, DataError, note, notes_to
 from treadle.data.files.layout import Hints, Layout, layout_of, rows_of
 from treadle.data.files.text import binary_kind, encoding_of_text, folded, unreadable
@@ -61,10 +63,20 @@ class Cells:
             raise DataError(f'{self.path} has no column "{name}". {hint}')
         return found
 
-    def text(self, name: str) -> Any:
+    def is_text(self, name: str) -> bool:
+        kind = self.columns[name].type
+        return getattr(kind, "value_type", kind) in (pa.string(), pa.large_string())
+
+    def cell(self, row: int, name: str) -> str:
+        return str(self.text(name, slice(row, row + 1))[0].as_py())
+
+    def text(self, name: str, rows: slice = slice(None)) -> Any:
         """A column as text, in which a missing value is empty."""
+        column = self.columns[name][rows]
         try:
-            return _trimmed(pc.fill_null(pc.cast(self.columns[name], pa.string()), ""))
+            if pa.types.is_floating(column.type):
+                column = pc.if_else(pc.is_nan(column), None, column)
+            return _trimmed(pc.fill_null(pc.cast(column, pa.string()), ""))
         except pa.ArrowException:
             kind = self.columns[name].type
             raise DataError(f'{self.path}: column "{name}" holds {kind}, not numbers or text. Exclude it.') from None
@@ -81,19 +93,19 @@ class Cells:
         return f'{self.path}, row {self.row_number(row)}, column "{name}"'
 
 
-def read_cells(path: Path, hints: Hints, *, as_text: bool | Collection[str] = ()) -> Cells:
-    """Read a table. Columns that are plainly numbers come as numbers, unless they are wanted `as_text`."""
+def read_cells(path: Path, hints: Hints, may_be_numbers: Callable[[str], bool]) -> Cells:
+    """Read a table. Only the columns that `may_be_numbers` are converted, or have a say in the decimal mark."""
     try:
         with path.open("rb") as file:
             is_parquet = file.read(4) == b"PAR1" and path.suffix.lower() not in (".csv", ".tsv")
         if is_parquet or path.suffix.lower() == ".parquet":
-            return _parquet(path)
+            return _parquet(path, hints, may_be_numbers)
         data = _bytes_of(path)
     except (pa.ArrowException, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DataError(f"{path} is damaged or cut short: {error}. Copy it again.") from error
     except OSError as error:
         raise unreadable(path, error) from error
-    return _Delimited(path, _in_utf8(data, hints.encoding, path), hints).cells(as_text)
+    return _Delimited(path, _in_utf8(data, hints.encoding, path), hints).cells(may_be_numbers)
 
 
 def _bytes_of(path: Path) -> bytes:
@@ -101,7 +113,7 @@ def _bytes_of(path: Path) -> bytes:
     return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
 
 
-def _parquet(path: Path) -> Cells:
+def _parquet(path: Path, hints: Hints, may_be_numbers: Callable[[str], bool]) -> Cells:
     import pyarrow.parquet
 
     with path.open("rb") as file:
@@ -113,7 +125,11 @@ def _parquet(path: Path) -> Cells:
     )
     columns = dict(zip(names, table.columns, strict=True))
     declared = [name for name in names if pa.types.is_dictionary(columns[name].type)]
-    return Cells(path, columns, functools.partial(operator.add, 1), unnamed=unnamed, declared=declared)
+    cells = Cells(path, columns, functools.partial(operator.add, 1), unnamed=unnamed, declared=declared)
+    written = [name for name in names if cells.is_text(name) and name not in declared and may_be_numbers(name)]
+    cells.decimal = hints.decimal or numerals.decimal_mark(map(cells.text, written))
+    cells.doubtful_marks = "" if cells.decimal else ",."
+    return cells
 
 
 class _Delimited:
@@ -130,12 +146,13 @@ class _Delimited:
             names = [*names, *[""] * width][:width]
         self.names, self.unnamed = _named(names, path)
 
-    def cells(self, as_text: bool | Collection[str]) -> Cells:
+    def cells(self, may_be_numbers: Callable[[str], bool]) -> Cells:
         path, layout = self.path, self.layout
-        columns, decimal = (None, None) if as_text is True else self._quickly({*map(folded, as_text or ())})
+        voters = list(filter(may_be_numbers, self.names))
+        columns, decimal = self._quickly(voters)
         if columns is None:
             columns = self._as_text()
-            decimal = self.hints.decimal or numerals.decimal_mark(columns.values())
+            decimal = self.hints.decimal or numerals.decimal_mark(columns[name] for name in voters)
         self._check_quotes(columns)
         for name in self.unnamed:
             if _is_text(columns[name]) and not pc.any(pc.not_equal(_texts_in(columns[name]), "")).as_py():
@@ -146,18 +163,20 @@ class _Delimited:
         row_number = functools.partial(_row_number, path, self.hints.encoding, layout.delimiter, layout.header.end)
         return Cells(path, columns, row_number, decimal, self.unnamed, doubtful_marks=doubtful)
 
-    def _quickly(self, as_text: set[str]) -> tuple[dict[str, Any] | None, str | None]:
+    def _quickly(self, voters: list[str]) -> tuple[dict[str, Any] | None, str | None]:
         """Have Arrow convert the columns that start as plain numbers. None if the file is not clean all through."""
         rows = [row.cells for row in self.layout.sample if len(row.cells) == len(self.names)]
         sample = {name: pa.array([row[k] for row in rows], pa.string()) for k, name in enumerate(self.names)}
-        decimal = self.hints.decimal or numerals.decimal_mark(sample.values())
+        decimal = self.hints.decimal or numerals.decimal_mark(sample[name] for name in voters)
         plain = re.compile(numerals.pattern(decimal, grouped=False) if decimal else "-?[0-9]+")
         numeric = [
             name
             for k, name in enumerate(self.names)
-            if folded(name) not in as_text
-            and all(plain.fullmatch(row[k]) and not _PADDED.fullmatch(row[k]) for row in rows)
+            if name in voters and all(plain.fullmatch(row[k]) and not _PADDED.fullmatch(row[k]) for row in rows)
         ]
+        whole = [name for name in numeric if numerals.matches(sample[name], "^-?[0-9]+$").all()]
+        if whole and self._has_padded_cell():  # which Arrow would read as a number
+            numeric = [name for name in numeric if name not in whole]
         reads_hexadecimal = not decimal and (b"0x" in self.data or b"0X" in self.data)  # as Arrow's integers do
         if not rows or not numeric or reads_hexadecimal:
             return None, None
@@ -167,7 +186,17 @@ class _Delimited:
         except pa.ArrowInvalid:
             return None, None
         columns = dict(zip(self.names, table.columns, strict=True))
-        return columns, decimal or numerals.decimal_mark(map(_texts_in, filter(_is_text, columns.values())))
+        return columns, decimal or numerals.decimal_mark(_texts_in(columns[k]) for k in voters if k not in numeric)
+
+    def _has_padded_cell(self) -> bool:
+        """Whether any cell starts with a zero and another digit. A regular expression would take longer than Arrow."""
+        data, delimiter = np.frombuffer(self.data, np.uint8), ord(self.layout.delimiter)
+        for first in range(max(self.body - 1, 0), len(data), 2**17):
+            part = data[first : first + 2**17 + 2]
+            starts = (part[:-2] == delimiter) | (part[:-2] <= ord('"'))  # a line end, a space or a quote
+            if (starts & (part[1:-1] == ord("0")) & (part[2:] - np.uint8(ord("0")) < 10)).any():
+                return True
+        return False
 
     def _as_text(self) -> dict[str, Any]:
         try:

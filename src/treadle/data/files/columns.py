@@ -17,9 +17,7 @@ from treadle.data.files.text import composed, folded
 
 Kind = Literal["numeric", "categorical"]
 
-_MISSING = "(?i)^(|n/?a|nan|none|null|nil|missing|[-?.\u2013\u2014]+|#.*)$"
 _LIKE_A_NUMBER = r"^[^\pL\pN]{0,3}[0-9]|^(?i:usd|eur|gbp|chf) ?[0-9]|^\pL{3,9}\.? [0-9]{1,2},? [0-9]{4}"
-_TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt", "totaal", "totale")
 _FEW = 20  # distinct whole numbers, of which a target may well be classes
 
 
@@ -44,7 +42,7 @@ def read_column(cells: Cells, name: str, kind: Kind | None, *, may_fill: bool = 
 
     texts, positions = cells.distinct(name)
     numbers = numerals.numbers_in(texts, cells.decimal or ".")
-    missing = numerals.matches(texts, _MISSING)
+    missing = numerals.matches(texts, numerals.MISSING)
     if kind is None and not _is_numeric(cells, name, texts, positions, ~np.isnan(numbers), missing):
         return _plain_categories(cells, _categories(name, texts, positions))
     if cells.doubtful_marks and (doubtful := numerals.two_faced(texts, cells.doubtful_marks)).any():
@@ -52,7 +50,7 @@ def read_column(cells: Cells, name: str, kind: Kind | None, *, may_fill: bool = 
     if kind is None and (padded := numerals.matches(texts, "^0[0-9]+$")).any():
         raise _refusal(cells, name, padded[positions], "starts with a zero, as codes do", _choose(name))
     # A cell with digits that is no number may be one with a unit or a slip, so it is never filled.
-    fillable = missing | ~numerals.matches(texts, "[0-9]")
+    fillable = missing | ~numerals.matches(texts, "[0-9]|(?i:^[-+]?inf(inity)?$)")
     return _numbers(cells, name, numbers[positions], fillable[positions] if may_fill else None)
 
 
@@ -60,9 +58,13 @@ def read_target(cells: Cells, name: str, kind: Kind | None) -> Column:
     """Classes, or numbers to regress on. Whole numbers could be either."""
     column = read_column(cells, name, kind)
     if column.categories is not None:
-        if "" in column.categories:
-            empty = column.values == column.categories.index("")
-            raise _refusal(cells, name, empty, "is no class", "Give the row its class, or remove it.")
+        for number, category in enumerate(column.categories):
+            if not category or (kind is None and numerals.NO_CLASS.fullmatch(category)):
+                remedy = (
+                    "Give the row its class, or remove it."
+                    + f' If it is one, give categorical=["{name}"].' * bool(category)
+                )
+                raise _refusal(cells, name, column.values == number, "is no class", remedy)
         return column
     if kind is not None or (column.values != np.rint(column.values)).any():
         return column
@@ -129,9 +131,6 @@ def _plain_categories(cells: Cells, column: Column) -> Column:
             raise _refusal(
                 cells, column.name, column.values == number, f"is {twin!r} elsewhere", f"Spell them alike. {remedy}"
             )
-    last = column.values == column.values[-1]
-    if folded(column.categories[column.values[-1]]).rstrip(":") in _TOTALS and last.sum() == 1:
-        raise _refusal(cells, column.name, last, "marks a row of totals", f"Remove the row. {remedy}")
     if len(column.categories) > max(50, len(column.values) / 2):
         raise DataError(
             f'{cells.path}: column "{column.name}" has {len(column.categories):,} different texts in '
@@ -145,8 +144,10 @@ def _numbers(cells: Cells, name: str, values: NDArray[np.float64], fillable: NDA
     if not -limit <= values.min() <= values.max() <= limit:
         wrong = ~(np.abs(values) <= limit)
         if (stray := wrong if fillable is None else wrong & ~fillable).any():
-            fill = f'fill={{"{name}": "median"}}'
-            remedy = f'Correct it, or give {fill} for cells without a number, or categorical=["{name}"].'
+            fill = f' For a feature, fill={{"{name}": "median"}} stands in for cells without digits.' * (
+                fillable is None
+            )
+            remedy = f'Correct it, remove the row, or give categorical=["{name}"].{fill}'
             raise _refusal(
                 cells, name, stray, "is too large" if abs(values[stray][0]) > limit else "is no number", remedy
             )
@@ -156,7 +157,7 @@ def _numbers(cells: Cells, name: str, values: NDArray[np.float64], fillable: NDA
 
 def _refusal(cells: Cells, name: str, rows: NDArray[np.bool_], problem: str, remedy: str) -> DataError:
     row, count = int(rows.argmax()), int(rows.sum())
-    text = cells.text(name)[row].as_py()
+    text = cells.cell(row, name)
     cell = f"{text[:60]!r} {problem}" if text else "the cell is empty"
     more = f" The column has {count - 1:,} more like it." * (count > 1)
     return DataError(f"{cells.place(row, name)}: {cell}.{more} {remedy}")

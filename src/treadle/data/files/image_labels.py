@@ -2,22 +2,24 @@
 
 import posixpath
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from treadle.core.errors import ConfigError, DataError, note
 from treadle.data.files.cells import read_cells
 from treadle.data.files.columns import category_name, sorted_categories
 from treadle.data.files.layout import Hints
+from treadle.data.files.numerals import NO_CLASS
 from treadle.data.files.text import composed, folded
 
 
 def by_table(
-    root: Path, paths: list[str], table: Path, columns: tuple[str, str] | None
+    root: Path, paths: list[str], table: Path, columns: tuple[str, str] | None, declared: Collection[str]
 ) -> tuple[list[str], list[str], list[str]]:
     """The images that the table names, the class of each, and all classes."""
     if columns is not None and (isinstance(columns, str) or len(columns) != 2):
         raise ConfigError(f'columns must name two, as in ("file", "class"), but is {columns!r}.')
-    cells = read_cells(table, Hints(wanted=tuple(columns or ())), as_text=True)
+    cells = read_cells(table, Hints(wanted=tuple(columns or ())), lambda _: False)
     if columns is None and len(cells.names) != 2:
         raise DataError(f"{table} has the columns {cells.names}. Say which two with columns=(file, class).")
     names = [cells.named(name) for name in columns or cells.names]
@@ -35,6 +37,9 @@ def by_table(
             raise DataError(f"{cells.place(row, names[0])}: {file!r} {problem}. Correct the row, or remove it.")
         if not label or re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", label):
             raise DataError(f"{cells.place(row, names[1])}: {label!r} is no class. Give a name or a whole number.")
+        if NO_CLASS.fullmatch(label) and label not in declared:
+            remedy = "Give the row its class, or remove it. If it is one, list it in classes=."
+            raise DataError(f"{cells.place(row, names[1])}: {label!r} is no class. {remedy}")
         if (earlier := classes.setdefault(found[0], label)) != label:
             raise DataError(f"{cells.place(row, names[1])}: {file} is {label!r} here and {earlier!r} above. Keep one.")
     if unnamed := [path for path in paths if path not in classes]:

@@ -1,6 +1,7 @@
 """A folder of images as a dataset."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from torch.utils.data import Dataset
 
 from treadle.core.errors import ConfigError, DataError, warn, whole_number
 from treadle.data.compact import Compact
-from treadle.data.files.text import PathLike, as_path, composed, unreadable
+from treadle.data.files.text import PathLike, as_path, composed, folded, unreadable
 
 NO_LABEL = -100  # which torch's losses ignore
 
@@ -78,7 +79,9 @@ class ImageFolder(Dataset[Any]):
         else:
             from treadle.data.files.image_labels import by_table
 
-            paths, names, found = by_table(self.root, paths, as_path(labels, "labels"), columns)
+            paths, names, found = by_table(
+                self.root, paths, as_path(labels, "labels"), columns, () if classes is None else classes
+            )
         self.classes = found if classes is None else _checked(classes, names, self.root)
         numbers = {name: number for number, name in enumerate(self.classes)}
         self.paths = Compact(paths)  # below the root
@@ -147,10 +150,17 @@ def _by_folder(root: Path, paths: list[str], has_classes: bool) -> tuple[list[st
         warn("files-left-out", f"in {root}, {stray}, are in no class folder, and are left out.")
     names = [composed(path.partition("/")[0]) for path in inside]
     found = sorted(set(names))
-    if not has_classes and len({name.lower() for name in found} & _SPLITS) > (len(found) > 1):
+    splits = [name for name in found if _SPLITS & set(re.findall("[a-z]+", name.lower()))]
+    if not has_classes and len(splits) > (len(found) > 1):
         raise DataError(
             f"{root} has the folders {', '.join(found[:5])}, which look like splits and not classes. Give one of "
             "them as the root. If they are classes, list them in classes=."
+        )
+    spellings = {folded(name): name for name in found if len(name) > 1}  # A and a are two letters to tell apart
+    if not has_classes and (twins := [name for name in found if spellings.get(folded(name), name) != name]):
+        raise DataError(
+            f"{root} has the folders {twins[0]!r} and {spellings[folded(twins[0])]!r}. Merge them, or if they are two "
+            "classes, list them in classes=."
         )
     empty = {composed(entry.name) for entry in _entries(str(root)) if entry.is_dir()} - set(found)
     if empty and not has_classes:

@@ -96,8 +96,9 @@ class Lines(Dataset[Any]):
             return json.loads(text) if self.json else text
         except (ValueError, RecursionError) as error:
             line = 1 + index + int(np.searchsorted(self._before_blank, index, side="right"))
+            why = getattr(error, "msg", str(error)).removesuffix(" at").removesuffix(" starting")
             raise DataError(
-                f"{self.path}, line {line}, is not JSON: {getattr(error, 'msg', error)} at {text[:60]!r}. "
+                f"{self.path}, line {line}, is not JSON: {why} in {text[:60]!r}. "
                 "Give each line one whole value, or pass json=False for the text."
             ) from None
 

@@ -1,5 +1,6 @@
 """Numbers as people write them, with either decimal mark and with or without grouping."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,6 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+
+MISSING = "(?i)^(|n/?a|nan|none|null|nil|missing|[-?.\u2013\u2014]+|#.*)$"
+NO_CLASS = re.compile(r"|#?N/?A|n/a|nan|NaN|null|NULL|\?")  # narrower, as "none" and "-" may well be classes
 
 _SIGN, _EXPONENT = "[-+\u2212]?", "([eE][-+]?[0-9]+)?"
 _SPACES = " '\u00a0\u202f\u2019"  # which only ever group digits
@@ -20,6 +24,10 @@ def pattern(decimal: str, *, grouped: bool = True) -> str:
 
 def matches(cells: Any, expression: str) -> NDArray[np.bool_]:
     return np.asarray(pc.match_substring_regex(cells, expression), dtype=bool)
+
+
+def is_missing(cell: str) -> bool:
+    return re.match(MISSING, cell) is not None
 
 
 def decimal_mark(columns: Iterable[Any]) -> str | None:

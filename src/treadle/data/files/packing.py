@@ -7,16 +7,16 @@ import shutil
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
-from treadle.core.errors import ConfigError, DataError, note, notes_to
+from treadle.core.errors import ConfigError, DataError, note, notes_to, warn
 from treadle.data.arrays import Arrays, arrays_of
 from treadle.data.encoding import encoding_of
 from treadle.data.files.pack_format import MANIFEST, Leaf, read_manifest, taken_apart
@@ -61,10 +61,10 @@ def pack(
     source = _described(dataset, samples)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        if overwrite or _why_stale(folder, source):
+        if overwrite or _why_stale(folder, source, on_error):
             with filelock.FileLock(_beside(folder, "lock")):  # ranks that start together pack once
                 _recover(folder)
-                if why := "as asked" if overwrite else _why_stale(folder, source):
+                if why := "as asked" if overwrite else _why_stale(folder, source, on_error):
                     if folder.exists() and _own_files(folder) and progress:
                         note(f"Packing {folder} again: {why}.")
                     with contextlib.nullcontext() if progress else notes_to(lambda _: None):
@@ -74,7 +74,10 @@ def pack(
             f"cannot write the pack {folder}: {error.strerror or error}. Any earlier pack is untouched. "
             "Make room, or give another path."
         ) from error
-    return Packed(folder)
+    packed = Packed(folder)
+    if skipped := packed._manifest.get("skipped"):
+        warn("examples-skipped", f"{folder} lacks {len(skipped):,} examples, which {MANIFEST} lists: {skipped[0]}")
+    return packed
 
 
 def _write(
@@ -96,6 +99,7 @@ def _write(
             Loader(dataset, size, collate_fn=stretches_of, **options) as loader,
             _bar(folder, length, progress) as show,
         ):
+            loader._skips.has_warned = True  # `pack` does, each time that it returns this pack
             for structure, stretches in loader:
                 writer.add(structure, stretches)
                 show(writer.length)
@@ -133,12 +137,14 @@ def _own_files(folder: Path) -> set[str]:
     return names
 
 
-def _why_stale(folder: Path, source: Any) -> str | None:
+def _why_stale(folder: Path, source: Any, on_error: str) -> str | None:
     try:
-        was = Packed(folder)._manifest.get("source") or {}
+        manifest = Packed(folder)._manifest
     except DataError:
         return "it is damaged"
-    changed = [name for name in source if was.get(name) != source[name]]
+    if manifest.get("skipped") and on_error != "skip":
+        return "it lacks examples that were skipped"
+    changed = [name for name in source if (manifest.get("source") or {}).get(name) != source[name]]
     return f"its source has changed ({', '.join(changed)})" if changed else None
 
 
@@ -177,17 +183,35 @@ def _described(dataset: Any, samples: list[list[Leaf]]) -> dict[str, Any]:
                 content.update(b"%d %d," % ((status := os.stat(path)).st_size, status.st_mtime_ns))
         if isinstance(mark := getattr(part, "_fingerprint", None), str):  # Hugging Face's
             content.update(mark.encode())
+        elif callable(mark):
+            content.update(repr(mark()).encode())
     # Nothing shows whether a bare iterable has changed, so it never matches.
     examples = _digest(samples) if samples else os.urandom(8).hex()
     return fingerprint(dataset) | {"content": content.hexdigest(), "examples": examples}
 
 
-def _parts(dataset: Any) -> Iterator[Any]:
+def _parts(dataset: Any, above: tuple[int, ...] = ()) -> Iterator[Any]:
+    """The datasets within one, and for a class of the user's also the arrays and datasets that it holds."""
+    inner: Iterable[Any] = ()
     if isinstance(dataset, Subset | ConcatDataset):
-        for part in dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset.dataset]:
-            yield from _parts(part)
+        inner = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset.dataset]
     else:
         yield dataset
+        if not hasattr(dataset, "_fingerprint") and not isinstance(dataset, torch.Tensor | Arrays):
+            inner = filter(_is_data, getattr(dataset, "__dict__", {}).values())
+    for part in inner:
+        if id(part) not in above:
+            yield from _parts(part, (*above, id(dataset)))
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.ndim > 0 and (
+            value.layout == torch.strided if isinstance(value, torch.Tensor) else value.dtype.kind in "biufc"
+        )
+    if isinstance(value, list | tuple):
+        return all(isinstance(each, str | bytes | int | float) for each in value)
+    return isinstance(value, Dataset) or hasattr(value, "_fingerprint")
 
 
 def _checksum(data: Any) -> int:

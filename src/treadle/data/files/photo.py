@@ -88,6 +88,8 @@ def _resized(image: Image.Image, size: tuple[int, int], crop: bool) -> Image.Ima
 def _in_eight_bits(image: Image.Image) -> Image.Image:
     """In mode L, RGB, CMYK or LAB. What is transparent is shown on white."""
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
+        if image.mode == "I" and image.format == "TIFF":
+            raise ValueError("it holds signed or 32-bit numbers, which have no range of brightness")
         values, top = np.asarray(image), 1 if image.mode == "F" else 65535
         if not 0 <= values.min() <= values.max() <= top:
             raise ValueError(f"its values run from {values.min()} to {values.max()}, which is no range of brightness")

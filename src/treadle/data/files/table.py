@@ -72,13 +72,18 @@ class Table(Arrays):
         kinds |= dict.fromkeys(_names("categorical", categorical), "categorical")
         fitted = None if like is None else _encoding_from(like)
         if fitted is not None:
-            if chosen or exclude or kinds or fill is not None or standardize or not one_hot:
+            is_other = targets and list(map(folded, targets)) != list(map(folded, fitted["targets"]))
+            if is_other or chosen or exclude or kinds or fill is not None or standardize or not one_hot:
                 raise ConfigError("like= decides the columns and how they are read. Leave out the other arguments.")
             chosen = [each["name"] for each in fitted["features"]]
             kinds = {each["name"]: _kind(each) for each in fitted["features"]}
             kinds |= dict.fromkeys(fitted["targets"], "categorical" if "classes" in fitted else "numeric")
         hints = _hints(delimiter, decimal, encoding, header, (*targets, *chosen))
-        self._cells = read_cells(self.path, hints, as_text=[name for name in kinds if kinds[name] == "categorical"])
+        used = {*map(folded, [*chosen, *targets, *(fitted["targets"] if fitted else ())])}
+        no_numbers = {*map(folded, [*_names("exclude", exclude), *(k for k in kinds if kinds[k] == "categorical")])}
+        self._cells = read_cells(
+            self.path, hints, lambda name: folded(name) not in no_numbers and (not chosen or folded(name) in used)
+        )
         if fitted is None:
             self._read(self._cells, targets, chosen, _names("exclude", exclude), kinds, fill)
         else:
@@ -105,6 +110,13 @@ class Table(Arrays):
         """Any column of the file as text, for this table's rows."""
         return np.array(np.asarray(self._cells.text(self._cells.named(name)))[self._rows()])
 
+    def _values_of(self, name: str) -> NDArray[Any]:
+        """A column to split by, in which Ann is ann, and 1.0 is 1."""
+        from treadle.data.files.columns import category_name
+
+        texts, positions = np.unique(self.column(name).astype(str), return_inverse=True)
+        return np.array([folded(category_name(text)) for text in texts])[positions]
+
     def _parts(self, parts: Sequence[Any]) -> list[Self]:
         """A table for each set of rows. All are encoded as the first requires."""
         tables = [copy.copy(self) for _ in parts]
@@ -120,6 +132,7 @@ class Table(Arrays):
         self, cells: "Cells", targets: list[str], chosen: list[str], exclude: list[str], kinds: Any, fill: Any
     ) -> None:
         from treadle.data.files.columns import read_column, read_target
+        from treadle.data.files.stray_rows import refuse_stray_rows, refuse_units
 
         targets, kinds = [*map(cells.named, targets)], {cells.named(name): kinds[name] for name in kinds}
         left_out = {*targets, *map(cells.named, exclude)}
@@ -136,17 +149,25 @@ class Table(Arrays):
         for each in self._fills.values():
             if each not in ("mean", "median") and not (isinstance(each, numbers.Real) and math.isfinite(each)):
                 raise ConfigError(f'fill must be a number, "mean" or "median", but is {each!r}.')
+        if targets[1:] and any(kinds.get(name) == "categorical" for name in targets):
+            raise ConfigError("several targets are amounts, for regression. For classes, give one target.")
+        refuse_stray_rows(cells, [name for name in kinds if kinds[name] == "categorical"])
         self._features = [read_column(cells, name, kinds.get(name), may_fill=name in self._fills) for name in names]
+        refuse_units(cells, [column.name for column in self._features if column.categories is None])
         self._targets = [read_target(cells, name, "numeric" if targets[1:] else kinds.get(name)) for name in targets]
 
     def _read_like(self, cells: "Cells", fitted: Encoding, kinds: Any) -> None:
         from treadle.data.files.columns import read_column, read_target
+        from treadle.data.files.stray_rows import refuse_stray_rows
 
+        refuse_stray_rows(cells, [cells.find(name) or name for name in kinds if kinds[name] == "categorical"])
         self._features = [
             read_column(cells, cells.named(each["name"]), _kind(each), may_fill="fill" in each)
             for each in fitted["features"]
         ]
-        targets = fitted["targets"] if any(map(cells.find, fitted["targets"])) else []  # a file to predict has none
+        # A file to predict lacks the targets, or has them empty.
+        found = filter(None, map(cells.find, fitted["targets"]))
+        targets = fitted["targets"] if any(np.asarray(cells.text(name)).any() for name in found) else []
         self._targets = [read_target(cells, cells.named(name), kinds[name]) for name in targets]
 
     def _rows(self) -> Any:
