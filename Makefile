@@ -33,6 +33,7 @@ bench: .venv/.bench fashion-mnist
 	$(BIN)/python -m benchmarks.auto
 	$(BIN)/python -m benchmarks.bounds
 	$(BIN)/python -m benchmarks.files
+	$(BIN)/python -m benchmarks.starvation
 
 fashion-mnist:
 	@if [ -d $(FASHION) ]; then :; \

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 import torch
 from torch import nn
 
@@ -16,7 +17,12 @@ import treadle
 
 METHODS = multiprocessing.get_all_start_methods()
 ROOT = Path(__file__).parents[1]
-TIMINGS = ("examples_per_s", "data_wait")
+TIMINGS = ("examples_per_s", "data_wait", "cpu_cores", "memory_mib", "accelerator_busy", "accelerator_memory_mib")
+
+
+def on_purpose(*codes):
+    """Marks a test that makes these mistakes, to see something else."""
+    return pytest.mark.filterwarnings(*(rf"ignore:\[{code}\]" for code in codes))
 
 
 class Weight(nn.Module):

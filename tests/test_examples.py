@@ -60,8 +60,17 @@ def test_a_pages_code_runs_and_learns(page):
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.parametrize("page", ["loading", "workers", "streams", "datasets", "tables", "packs"])
-def test_the_code_about_loading_runs_as_a_script(page):
+@pytest.mark.parametrize("example", ["fashion_mnist", "image_folder", "wine"])
+def test_an_example_passes_check(example):
+    if example != "wine" and not DEBIAN_FOLDER.exists():
+        pytest.skip("needs Debian's dataset-fashion-mnist")
+    command = [sys.executable, "-m", "treadle", "check", ROOT / f"examples/{example}.py"]
+    result = subprocess.run(command + ["--limit", "1500"] * (example != "wine"), capture_output=True, text=True)
+    assert (result.returncode, result.stdout.count("pass  "), result.stderr) == (0, 3, ""), result.stdout
+
+
+@pytest.mark.parametrize("page", ["loading", "workers", "streams", "datasets", "tables", "packs", "check"])
+def test_a_pages_code_runs_as_a_script(page):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"))
     Path("page.py").write_text("\n".join(blocks))
     result = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)

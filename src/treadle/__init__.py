@@ -1,5 +1,7 @@
 """One PyTorch training loop to reuse on every project."""
 
+from typing import TYPE_CHECKING
+
 from treadle import data, metrics
 from treadle.core.errors import (
     CheckpointError,
@@ -10,6 +12,7 @@ from treadle.core.errors import (
     TreadleError,
     TreadleWarning,
 )
+from treadle.core.lazy import on_use
 from treadle.core.seeds import seed
 from treadle.core.version import __version__
 from treadle.data import Loader
@@ -20,6 +23,13 @@ from treadle.training.job import Job
 from treadle.training.objective import Output
 from treadle.training.schedules import per_epoch, per_step
 from treadle.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from treadle.diagnose.check import check
+    from treadle.diagnose.find_batch_size import find_batch_size
+    from treadle.diagnose.find_lr import find_lr
+    from treadle.diagnose.profile import profile
+    from treadle.diagnose.verify import verify
 
 __all__ = [
     "Best",
@@ -36,13 +46,23 @@ __all__ = [
     "TreadleError",
     "TreadleWarning",
     "__version__",
+    "check",
     "data",
     "evaluate",
+    "find_batch_size",
+    "find_lr",
     "metrics",
     "per_epoch",
     "per_step",
+    "profile",
     "seed",
     "train_batch",
     "train_epoch",
     "train_model",
+    "verify",
 ]
+
+_ON_USE = {name: f"diagnose.{name}" for name in ("check", "find_batch_size", "find_lr", "profile", "verify")}
+
+if not TYPE_CHECKING:  # or a checker would accept any name
+    __getattr__, __dir__ = on_use(__name__, _ON_USE), __all__.copy

@@ -24,7 +24,7 @@ def _imports_forgotten(monkeypatch):
 
 
 def trained(*arguments, flags=()):
-    assert (main(["new", *arguments]), main(["train", "recipe.py", *flags])) == (0, 0)
+    assert (main(["new", *arguments]), main(["check", "recipe.py"]), main(["train", "recipe.py", *flags])) == (0, 0, 0)
     assert len(Path("recipe.py").read_text("utf-8").splitlines()) < 60
     return log_of("runs/recipe")[-1]
 
@@ -98,3 +98,16 @@ def test_packing_a_folder_or_a_functions_dataset(capsys):
     assert ("p has 40 examples" in output.out, "40/40" in output.err) == (True, True)
     Path("source.py").write_text("def squares():\n    return [k * k for k in range(4)]\n")
     assert (main(["pack", "source.py:squares", "p"]), list(Packed("p"))) == (0, [0, 1, 4, 9])
+
+
+def test_what_a_message_asks_for_can_be_given_as_a_flag():
+    Path("t.csv").write_text("".join(f"{k % 2}.5,{'ab'[k % 2]}\n" for k in range(60)))
+    assert trained("--table", "t.csv", "--target", "kind", "--header", "x", "kind")["valid_accuracy"] == 1
+    Path("t.txt").write_bytes("café\n".encode("cp1252") * 20)
+    assert (main(["new", "b", "--text", "t.txt", "--encoding", "cp1252"]), main(["train", "b.py"])) == (0, 0)
+
+
+@pytest.mark.parametrize("odd", ['{"text": null}', '{"other": "a"}', '"a"'])
+def test_every_record_must_have_its_text(odd, capsys):
+    Path("t.jsonl").write_text('{"text": "a"}\n' * 2000 + odd)
+    assert (main(["new", "--text", "t.jsonl"]), "record 2,001" in capsys.readouterr().err) == (1, True)

@@ -50,7 +50,7 @@ def record(run_dir):
 
 
 def test_a_new_recipe_trains_as_written_and_is_never_overwritten(capsys):
-    assert (run("new"), run("train recipe.py")) == (0, 0)
+    assert (run("new"), run("check recipe.py"), run("train recipe.py")) == (0, 0, 0)
     assert log_of("runs/recipe")[-1]["valid_accuracy"] > 0.9
     Path("recipe.py").write_text("mine")
     assert (run("new"), Path("recipe.py").read_text()) == (1, "mine")

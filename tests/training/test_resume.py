@@ -30,6 +30,7 @@ from tests.helpers import (
     noisy_job,
     noisy_model,
     on_disk,
+    on_purpose,
     ones,
     stop_at,
     trainer_for,
@@ -52,6 +53,7 @@ def test_stop_after_each_step_and_resume_with_other_workers(step, workers):
 
 
 @pytest.mark.parametrize("case", range(40))
+@on_purpose("batch-of-one")
 def test_any_run_with_any_interruptions_equals_the_uninterrupted_one(case):
     draw = random.Random(case)
     shape = {"seed": case, "size": draw.randint(1, 30), "batch_size": draw.randint(1, 8)}

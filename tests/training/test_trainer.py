@@ -20,6 +20,7 @@ from tests.helpers import (
     finished,
     next_draws,
     noisy_job,
+    on_purpose,
     ones,
     stop_at,
     trainer_for,
@@ -89,6 +90,7 @@ def test_validating_never_changes_training():
     assert_equal(weights(True, 3), weights(False, None))
 
 
+@on_purpose("valid-shuffled")
 def test_validation_always_reads_the_same_batches_with_the_same_draws():
     job = noisy_job(lr=0, model=lambda: nn.Sequential(nn.Linear(4, 2), nn.Dropout()))
     job.valid = DataLoader(Augmented(5), 2, shuffle=True, generator=torch.Generator())
@@ -215,6 +217,7 @@ def test_a_plateau_follows_the_monitor_at_each_validation():
     assert trainer.fit(ones(2), [tensor([-1.0])], steps=4, validate_every=1)["lr"] == [1, 1, 0.5, 0.25]
 
 
+@on_purpose("lr-collapses")
 def test_a_run_longer_than_its_schedule_is_told_before_training():
     def fit(make):
         model = Weight()
@@ -523,6 +526,7 @@ def test_a_models_own_train_method_takes_effect():
 
 
 @pytest.mark.parametrize(("fine_tune", "tracked"), [(True, 1), (False, 0)])
+@on_purpose("params-not-optimized")
 def test_a_pretrained_model_with_a_new_head_is_switched_unless_only_the_head_trains(fine_tune, tracked):
     model = nn.Sequential(nn.BatchNorm1d(2), nn.Identity()).eval()
     model[1] = nn.Linear(2, 1)

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
 import treadle
-from tests.helpers import Hooks, Weight, assert_equal, checkpoints, next_draws, ones, trainer_for
+from tests.helpers import Hooks, Weight, assert_equal, checkpoints, next_draws, on_purpose, ones, trainer_for
 from treadle import Loader, Output
 from treadle.data import Arrays
 
@@ -57,6 +57,7 @@ def test_weights_equal_a_hand_written_loops_bit_for_bit(kind, accumulate, clip, 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 3, 4, 5])
 @pytest.mark.parametrize("accumulate", [1, 2])
+@on_purpose("unshuffled", "leak")
 def test_the_mean_is_over_examples(batch_size, accumulate):
     loader = Loader(tensor([0.0, 0, 0, 0, 10]), batch_size)
     history = trainer_for(Weight(1), lr=0, accumulate=accumulate).fit(loader, loader, epochs=1)
@@ -156,6 +157,7 @@ def test_a_nan_left_on_the_device_still_names_its_step_before_any_save(monkeypat
     assert checkpoints("run")[-1].name == "step-00000012.pt"
 
 
+@on_purpose("unshuffled")
 def test_nothing_is_read_off_the_device_between_log_points():
     class Enough(Exception):
         pass
@@ -261,6 +263,7 @@ def test_a_bf16_loss_is_not_summed_in_bf16():
     assert history["train_loss"] == [1]
 
 
+@on_purpose("batch-of-one")
 def test_five_rows_at_batch_4_into_batchnorm_name_drop_last():
     with pytest.raises(treadle.ConfigError, match="drop_last"):
         trainer_for(mlp(), nn.CrossEntropyLoss()).fit(Loader(Arrays(*classification(5)), 4), epochs=1)

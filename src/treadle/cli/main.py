@@ -10,10 +10,11 @@ from typing import Any
 
 from treadle import recipes
 from treadle.cli import data
+from treadle.cli.diagnose import TOOLS, diagnose
 from treadle.cli.train import train
 from treadle.core.errors import TreadleError, TreadleWarning
 from treadle.core.version import __version__
-from treadle.training.recipe import load_recipe
+from treadle.training.recipe import Build, load_recipe
 
 _format_warning = warnings.formatwarning
 
@@ -22,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     warnings.formatwarning = _format_briefly
     try:
-        _run(list(sys.argv[1:] if arguments is None else arguments))
+        return _run(list(sys.argv[1:] if arguments is None else arguments))
     except TreadleError as error:
         kind = next(kind for kind in type(error).__mro__ if kind.__module__ == TreadleError.__module__)  # a public one
         print(f"{kind.__name__}: {error}", file=sys.stderr)
@@ -31,29 +32,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     finally:
         warnings.formatwarning = _format_warning
-    return 0
 
 
-def _run(arguments: list[str]) -> None:
+def _run(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="treadle", description="One PyTorch training loop for every project.")
     parser.add_argument("--version", action="version", version=f"treadle {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="command")
-    training = commands.add_parser(
-        "train",
-        help="train a recipe, or continue its run",
-        usage="treadle train recipe.py [--SETTING VALUE ...] [--seed N] [--run-dir DIR]",
-        epilog="To list a recipe's settings and all other flags: treadle train recipe.py --help",
-    )
-    training.add_argument("recipe", type=Path, help="a Python file with a function build; it comes first")
+    _describe_recipe(commands, "train", "train a recipe, or continue its run", "[--run-dir DIR]")
+    for name, tool in TOOLS.items():
+        _describe_recipe(commands, name, tool.help, "[--json]")
     commands.add_parser("demo", help="train a small network on handwritten digits")
     data.describe_new(commands.add_parser("new", help="write a recipe, for your data or with the blanks to fill"))
     data.describe_pack(commands.add_parser("pack", help="process a dataset once, into columns that are quick to read"))
 
     # The flags that follow a recipe depend on it, so they are parsed once it is loaded.
-    own = {"train": 2, "demo": 1}.get(arguments[0] if arguments else "", len(arguments))
+    own = (dict.fromkeys(["train", *TOOLS], 2) | {"demo": 1}).get(arguments[0] if arguments else "", len(arguments))
     options, flags = parser.parse_args(arguments[:own]), arguments[own:]
+    if options.command in TOOLS:
+        command = f"treadle {options.command} {options.recipe}"
+        return diagnose(TOOLS[options.command], lambda: _recipe(options.recipe), flags, command)
     if options.command == "train":
-        train(lambda: load_recipe(options.recipe), flags, options.recipe.stem, f"treadle train {options.recipe}")
+        train(lambda: _recipe(options.recipe), flags, options.recipe.stem, f"treadle train {options.recipe}")
     elif options.command == "demo":
         train(recipes.demo, flags, "demo", "treadle demo")
     elif options.command == "new":
@@ -62,6 +61,20 @@ def _run(arguments: list[str]) -> None:
         data.run_pack(options)
     else:
         parser.print_help()
+    return 0
+
+
+def _describe_recipe(commands: Any, name: str, text: str, flags: str) -> None:
+    commands.add_parser(
+        name,
+        help=text,
+        usage=f"treadle {name} recipe.py [--SETTING VALUE ...] [--seed N] {flags}",
+        epilog=f"To list a recipe's settings and all other flags: treadle {name} recipe.py --help",
+    ).add_argument("recipe", type=Path, help="a Python file with a function build, or demo; it comes first")
+
+
+def _recipe(path: Path) -> Build:
+    return recipes.demo() if path == Path("demo") and not path.is_file() else load_recipe(path)
 
 
 def _format_briefly(message: Warning | str, *rest: Any, **more: Any) -> str:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,15 @@ def fields_of(batch: Any) -> dict[Any, Any] | None:
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
     return None
+
+
+def leaves_of(batch: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """All that a batch holds at any depth, each with the text that reaches it, as in `batch[0]['mask']`."""
+    if (fields := fields_of(batch)) is None:
+        yield name, batch
+    else:
+        for key, part in fields.items():
+            yield from leaves_of(part, f"{name}[{key!r}]")
 
 
 def with_fields(batch: Any, fields: dict[Any, Any]) -> Any:

@@ -1,8 +1,8 @@
 """Datasets, and the Loader that turns them into batches."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from treadle.core.lazy import on_use
 from treadle.data.arrays import Arrays
 from treadle.data.collate import Pad, Ragged
 from treadle.data.compact import Compact
@@ -56,11 +56,4 @@ _ON_USE = {
 }
 
 if not TYPE_CHECKING:  # or a checker would accept any name
-
-    def __getattr__(name: str) -> Any:
-        if name not in _ON_USE:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_ON_USE[name]}"), name)
-
-    def __dir__() -> list[str]:
-        return __all__
+    __getattr__, __dir__ = on_use(__name__, _ON_USE), __all__.copy

@@ -14,8 +14,6 @@ from torch.utils.data import (
     Dataset,
     DistributedSampler,
     IterableDataset,
-    RandomSampler,
-    SequentialSampler,
     default_collate,
 )
 
@@ -29,6 +27,7 @@ from treadle.data.iterated import has_state
 from treadle.data.loader import WRAPPED_EPOCH, Loader, why_empty
 from treadle.data.order import generators_of, samplers_within
 from treadle.data.streamed import Streamed
+from treadle.data.twins import twin
 
 
 class Feed:
@@ -296,22 +295,13 @@ def for_prediction(data: Any) -> tuple[Any, Sequence[int] | None]:
     if isinstance(data, DataLoader):
         if type(data).__iter__ is not DataLoader.__iter__ or isinstance(data.dataset, IterableDataset):
             return data, None
-        data = _as_loader(data)
+        data = twin(data)
     loader = data._whole_and_unshuffled()
     if not _samplers(loader):
         return loader, None
     _, batches = loader._order.batches(loader.seed, 0)
     keys = np.asarray([key for batch in batches for key in (batch if loader._fetcher.batched else [batch])])
     return loader, np.argsort(keys, kind="stable").tolist() if keys.ndim == 1 else None
-
-
-def _as_loader(stock: DataLoader[Any]) -> Loader:
-    order: dict[str, Any] = {"batch_sampler": stock.batch_sampler}
-    if stock.batch_size is not None or stock.batch_sampler is None:
-        whole = type(stock.sampler) in (SequentialSampler, RandomSampler)
-        order = {"batch_size": stock.batch_size, "sampler": None if whole else stock.sampler}
-    shared = ("num_workers", "collate_fn", "timeout", "worker_init_fn", "multiprocessing_context")
-    return Loader(stock.dataset, **order, **{name: getattr(stock, name) for name in shared}, seed=0)
 
 
 def _samplers(data: Any) -> list[Any]:

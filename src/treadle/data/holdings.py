@@ -109,8 +109,7 @@ def seeded_privately(generators: Mapping[str, Any], seed: int, stream: Stream, *
     """Seed generators that users hold from the key of the global ones, then put them back."""
     key = derive(seed, stream, *position)[0]
     # So many are surely the dataset's alone, and saving a state costs ten times as much as seeding.
-    states = [(each, _state(each)) for each in generators.values()] if len(generators) <= MANY_GENERATORS else []
-    try:
+    with kept(generators if len(generators) <= MANY_GENERATORS else {}):
         for name, generator in generators.items():
             wide, _, narrow = derive(key, Stream.PRIVATE, zlib.crc32(name.encode(errors="replace")))
             if isinstance(generator, torch.Generator):
@@ -122,6 +121,14 @@ def seeded_privately(generators: Mapping[str, Any], seed: int, stream: Stream, *
             else:
                 generator.bit_generator.state = type(generator.bit_generator)(wide).state
         yield
+
+
+@contextlib.contextmanager
+def kept(generators: Mapping[str, Any]) -> Iterator[None]:
+    """A context that leaves generators as it found them."""
+    states = [(each, state_of(each)) for each in generators.values()]
+    try:
+        yield
     finally:
         for generator, state in states:
             if isinstance(generator, np.random.Generator):
@@ -130,7 +137,7 @@ def seeded_privately(generators: Mapping[str, Any], seed: int, stream: Stream, *
                 (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
-def _state(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()

@@ -24,19 +24,12 @@ class History(dict[str, list[Any]]):
         With `path` it writes that file and needs no display. Without, the figure is pyplot's: a notebook
         shows it, and in a script `matplotlib.pyplot.show()` does.
         """
-        from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
 
         panels = self._panels()
         columns = min(len(panels), 3)
         rows = math.ceil(len(panels) / columns)
-        layout: dict[str, Any] = {"figsize": (4.2 * columns, 3.2 * rows), "layout": "constrained"}
-        if path is None:
-            from matplotlib import pyplot
-
-            figure = pyplot.figure(**layout)
-        else:
-            figure = Figure(**layout)
+        figure = figure_for(path, figsize=(4.2 * columns, 3.2 * rows))
         epochs = self.get("epoch", [])
         across = "epoch" if epochs == list(range(1, len(epochs) + 1)) else "step"
         colours: dict[str, str] = {"train": "C0"}
@@ -68,6 +61,17 @@ class History(dict[str, list[Any]]):
         if len(set(self.get("lr", ()))) > 1:
             panels["learning rate"] = {"train": self["lr"]}
         return panels
+
+
+def figure_for(path: str | os.PathLike[str] | None, figsize: tuple[float, float]) -> "Figure":
+    """Pyplot's, unless it is for a file, which needs no display."""
+    if path is None:
+        from matplotlib import pyplot
+
+        return pyplot.figure(figsize=figsize, layout="constrained")
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=figsize, layout="constrained")
 
 
 def add_row(history: History, row: Mapping[str, Any]) -> None:

@@ -38,6 +38,10 @@ class Average:
         """Note the weights as a fit leaves them, to notice the user loading others."""
         self._left = [parameter._version for parameter in self._live.values()]
 
+    def is_current(self) -> bool:
+        """Whether the weights are as a fit left them."""
+        return self._left is not None and not self._outdated()
+
     @torch.no_grad()
     def update(self) -> None:
         self._adopt()

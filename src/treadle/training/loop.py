@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from treadle.core.errors import DataError, NonFiniteError, warn
@@ -12,11 +12,18 @@ from treadle.data.fetch import Counted
 from treadle.runs.history import add_row
 from treadle.runs.progress import Progress, duration
 from treadle.runs.signals import Interrupted, Signals
+from treadle.runs.usage import Usage
 from treadle.training.best import score_in
 from treadle.training.keeper import Keeper
+from treadle.training.memory import advise_on_memory
 from treadle.training.meter import Stretch
+from treadle.training.mistakes.finding import Finding, warn_of
+from treadle.training.mistakes.loaders import loader_findings
+from treadle.training.mistakes.lookout import Lookout
+from treadle.training.mistakes.rates import rate_findings
 from treadle.training.run import Run
-from treadle.training.update import Skip
+from treadle.training.starvation import Starvation
+from treadle.training.update import Key, Skip
 
 _MOST_IDLE = 100  # windows in a row without an update
 _MOST_UNREAD = 1000  # steps whose losses may wait on the device
@@ -39,6 +46,9 @@ class Loop:
         self._root, self._modes = unwrapped(self.update.model), modes_of(self.update.model)
         self._next_due = math.inf  # by the clock
         self._shown: dict[str, Any] = {}
+        self._usage = Usage(run.learner.device)
+        self._starvation = Starvation(run, self._usage)
+        self._step: Callable[[list[Counted], int, Key], Skip | None] = self.update if self.at.step else self._first_step
 
     def train(self) -> None:
         """Train until the run is over, or is told to stop."""
@@ -62,7 +72,11 @@ class Loop:
         stepped = False
         if window:
             key = (self._seed, at.epoch, range(at.batch, at.batch + len(window)))
-            skip = self.update(window, at.step + 1, key)
+            try:
+                skip = self._step(window, at.step + 1, key)
+            except Exception as error:
+                advise_on_memory(error, window[0][1], self.run.learner.accumulate)
+                raise
             at.batch += len(window)
             if stepped := skip is None:
                 at.step, at.idle = at.step + 1, 0
@@ -73,6 +87,19 @@ class Loop:
         if stepped and self.run.callbacks.hooks["on_step"]:
             self._call("on_step", self._place() | {"lr": self.update.lr})
         return stepped and not (epoch_ended or self.stop_requested) and time.perf_counter() < self._next_due
+
+    def _first_step(self, window: list[Counted], step: int, key: Key) -> Skip | None:
+        """The run's first update, with an eye on it for known mistakes."""
+        self._step, found = self.update, list[Finding]()
+        warn_of([*loader_findings(self.run), *rate_findings(self.run)])
+        lookout = Lookout(self.run.learner, found.append)
+        try:
+            with lookout.watching(self.update.objective, window[0]):
+                skip = self.update(window, step, key)
+            lookout.look_for_strays()
+            return skip
+        finally:  # they explain any error
+            warn_of(each for each in found if not (each.code == "nonfinite-input" and self.update.skip_nonfinite))
 
     def _report(self) -> bool:
         """Log, validate, save and display, as far as each is due. Returns whether to go on training."""
@@ -95,7 +122,9 @@ class Loop:
             self.keeper.save()
         if now >= self.progress.due:
             self._show()
-        self._next_due = min(self.keeper.due, self.progress.due)
+        if now >= self._starvation.due:
+            self._starvation.look()
+        self._next_due = min(self.keeper.due, self.progress.due, self._starvation.due)
         if self.stop_requested and not stopping:  # a callback asked just now, so a closing row may be due
             return self._report()
         return not (is_over or stopping or (has_row and self.run.stopped_early))
@@ -144,7 +173,7 @@ class Loop:
         """Write a line of the log and, if there is one, a row of the history."""
         self.meter.settle()
         scores = self._validate() if has_row else {}
-        line = self._measured(self.meter.line, scores)
+        line = self._measured(self.meter.line, scores) | self._usage.read()
         row = self._add_row(scores, is_scheduled) if has_row else None
         self.keeper.log(line)
         self._shown, self.meter.line = line, Stretch()
@@ -173,7 +202,8 @@ class Loop:
                     scores |= {prefix + name: value for name, value in results.items()}
             if run.tracker is not None or (self.update.schedule and self.update.schedule.unit == "validation"):
                 score_in(self._measured(self.meter.row, scores), self.plan.monitor)
-        except Exception:
+        except Exception as error:
+            advise_on_memory(error)
             self._save_before_failing()
             raise
         return scores

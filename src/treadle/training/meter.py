@@ -37,7 +37,7 @@ class Meter:
     def __init__(self, update: Update) -> None:
         self.line, self.row = Stretch(), Stretch()
         self.examples, self.waited = 0, 0.0
-        self._update = update
+        self._update, self._settled = update, Stretch()
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -50,10 +50,15 @@ class Meter:
         self._since += seconds
         for stretch in (self.line, self.row):
             stretch.means.add(readings)
+        for stretch in (self.line, self.row, self._settled):
             stretch.examples += self.examples
             stretch.waited += self.waited
             stretch.seconds += seconds
         self.examples, self.waited = 0, 0.0
+
+    def totals(self) -> tuple[float, float]:
+        """The seconds that this call of `fit` has trained, and has waited of them. It leaves the device alone."""
+        return self._settled.seconds + time.perf_counter() - self._since, self._settled.waited + self.waited
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

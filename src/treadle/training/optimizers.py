@@ -1,6 +1,9 @@
 """Checking a user's optimizer, and loading its state so that it carries on exactly."""
 
+import contextlib
+import copy
 import inspect
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -42,6 +45,19 @@ def refuse_strangers(optimizer: Optimizer, modules: Collection[nn.Module]) -> No
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def copy_of(optimizer: Optimizer, *, with_state: bool = True) -> Optimizer:
+    """A second optimizer for the same parameters. `deepcopy` would drop its hooks and a subclass's attributes."""
+    twin, own = object.__new__(type(optimizer)), vars(optimizer)
+    shared: dict[int, Any] = {id(parameter): parameter for parameter in parameters_of(optimizer)}
+    shared |= {id(value): value for name, value in own.items() if "hooks" in name or isinstance(value, nn.Module)}
+    shared |= {id(optimizer): twin} | ({} if with_state else {id(optimizer.state): defaultdict(dict)})
+    for name in own.keys() - {"step"}:  # a scheduler's patch, which calls the original
+        vars(twin)[name] = own[name]
+        with contextlib.suppress(TypeError):  # a process group, a lock
+            vars(twin)[name] = copy.deepcopy(own[name], shared)
+    return twin
 
 
 def group_names(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> list[list[str | None]]:

@@ -42,17 +42,24 @@ def resume(run: Run, description: Description, state: dict[str, Any]) -> list[Ch
 def check_schedule(run: Run, done: int | None = None) -> None:
     """Say before training if the run will outlast its schedule, which has made `done` ticks."""
     schedule = run.learner.update.schedule
-    if schedule is None or run.is_over or not (overrun := _overrun(run, schedule.done() if done is None else done)):
+    if schedule is None or (message := short_schedule(run, schedule.done() if done is None else done)) is None:
         return
-    message = (
+    if schedule.fails_at_end():
+        raise ConfigError(message)
+    warn("schedule-length", message)
+
+
+def short_schedule(run: Run, done: int) -> str | None:
+    """What to say if the run will outlast its schedule."""
+    schedule = run.learner.update.schedule
+    # The rate at its very end is still the schedule's.
+    if schedule is None or run.is_over or (overrun := _overrun(run, done)) < (1 if schedule.fails_at_end() else 2):
+        return None
+    return (
         f"scheduler: the {type(schedule.scheduler).__name__} ends {overrun} {schedule.unit}{'s' * (overrun > 1)} "
         f"before the run does. Give it the run's length in {schedule.unit}s"
         + (", which is epochs * ceil(len(train) / accumulate)." if schedule.unit == "step" else ".")
     )
-    if schedule.fails_at_end():
-        raise ConfigError(message)
-    if overrun > 1:  # the rate at its very end is still the schedule's
-        warn("schedule-length", message)
 
 
 def _overrun(run: Run, done: int) -> int:

@@ -47,6 +47,9 @@ class Schedule:
         """Whether stepping past the end raises."""
         return any(isinstance(each, torch_schedulers.OneCycleLR) for each in _nested(self.scheduler))
 
+    def is_torchs(self) -> bool:
+        return all(type(each).__module__ == torch_schedulers.__name__ for each in _nested(self.scheduler))
+
     def settings(self) -> dict[str, Any]:
         """The scheduler's class and arguments. Loading its state would silently overwrite new ones."""
         nested = _nested(self.scheduler)

@@ -3,6 +3,7 @@
 import enum
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +14,7 @@ from treadle.data.fetch import Counted
 from treadle.training.ema import Average
 from treadle.training.finite import Watch, gradient_norm, non_finite
 from treadle.training.means import Reading, read_off_device, reading_of
-from treadle.training.objective import Objective
+from treadle.training.objective import Objective, Output
 from treadle.training.optimizers import parameters_of
 from treadle.training.schedules import Schedule
 from treadle.training.stepper import Stepper
@@ -76,7 +77,7 @@ class Update:
                 continue
             if key is not None:
                 reseed(key[0], Stream.STEP, key[1], key[2][number])
-            output, count = self.objective(self.model, batch, examples)
+            output, count = self._forward(batch, examples)
             if count == 0:
                 continue
             if (loss := output.loss) is None or not loss.requires_grad:
@@ -124,6 +125,9 @@ class Update:
     def forget_readings(self) -> None:
         """Drop what a run that failed left unread."""
         self._readings = []
+
+    def _forward(self, batch: Any, examples: int) -> tuple[Output, float]:
+        return self.objective(self.model, batch, examples)
 
     def _is_sound(self, reading: Reading) -> bool:
         """Whether to go on with a loss. One still on the device is judged later, by `take_readings`."""

@@ -1,0 +1,94 @@
+"""`check`: why a job would not learn, found before it is trained."""
+
+import warnings
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from treadle.core.errors import ConfigError, real_number
+from treadle.diagnose.data_checks import data_findings
+from treadle.diagnose.ladder import BATCH, STEP, SUBSET, Ladder, Movement, Rung, skipped
+from treadle.diagnose.report import Report, entry
+from treadle.diagnose.samples import Sample
+from treadle.diagnose.step_checks import CannotStep, look_at_steps
+from treadle.diagnose.trial import Trial, on_loan
+from treadle.training.job import Job
+from treadle.training.mistakes.finding import Finding
+from treadle.training.mistakes.loaders import loader_findings
+from treadle.training.mistakes.rates import rate_findings
+from treadle.training.resume import short_schedule
+
+CODES = (  # causes before their effects
+    *("nonfinite-input", "label-range", "shape-broadcast", "softmax-twice", "input-scale", "batch-of-one"),
+    *("params-not-optimized", "no-gradient", "weights-unchanged", "cannot-overfit", "lr-collapses", "schedule-length"),
+    *("sorted-labels", "unshuffled", "leak", "valid-random", "valid-shuffled", "random-in-eval"),
+)
+_MOST_OF_A_SCHEDULE = 0.75
+
+
+@dataclass(frozen=True)
+class Checked(Report):
+    """The verdict on each rung, what the first step did to each parameter group, and the likely mistakes."""
+
+    rungs: list[Rung]
+    groups: list[Movement]
+    findings: list[Finding]
+
+    def __str__(self) -> str:
+        lines = [entry(f"{r.verdict:<9}", f"{r.name}: {r.detail}." if r.detail else f"{r.name}.") for r in self.rungs]
+        for finding in self.findings:
+            lines += ["", f"[{finding.code}]", entry("  ", finding.message)]
+        count = len(self.findings)
+        return "\n".join([*lines, "", f"{count or 'No'} finding{'s' * (count != 1)}."])
+
+
+def check(job: Job, *, ignore: Collection[str] = (), seconds: float = 30, quiet: bool = False) -> Checked:
+    """Look for the mistakes that keep a job from learning, or its scores from being true.
+
+    Args:
+        ignore: The codes of findings to leave out.
+        seconds: About the longest that the trial steps may take. A slow model needs more for a clear verdict.
+        quiet: Whether to leave the report unprinted.
+    """
+    ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+    if unknown := ignored - set(CODES):
+        raise ConfigError(f"ignore has {min(unknown)!r}, which is no finding's code. They are: {', '.join(CODES)}.")
+    seconds = real_number("seconds", seconds, "a number above 0", least=1e-9)
+    findings: dict[str, Finding] = {}
+
+    def found(finding: Finding) -> None:
+        findings.setdefault(finding.code, finding)
+
+    with on_loan(job, "check") as trial, torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Using a target size")  # torch's own, for shape-broadcast
+        plan = trial.run.plan
+        train, *valids = (Sample(feed, seconds / 15) for feed in (plan.train, *plan.valid.values()))
+        for finding in (*loader_findings(trial.run), *_schedule_findings(trial), *data_findings(train, valids)):
+            found(finding)
+        try:
+            look_at_steps(trial, train, valids, found)
+            ladder = Ladder(trial, train, found, seconds)
+            rungs, groups = ladder.climb(), ladder.movements
+        except CannotStep:
+            rungs, groups = skipped(STEP, BATCH, SUBSET), []
+    listed = [findings[code] for code in CODES if code in findings and code not in ignored]
+    return Checked(rungs, groups, listed)._shown(quiet)
+
+
+def _schedule_findings(trial: Trial) -> Iterator[Finding]:
+    """A run that ends well before its schedule gets no warning from `fit`, since it may be a first try."""
+    run, schedule = trial.run, trial.learner.update.schedule
+    if schedule is None or not trial.has_budget:
+        return
+    yield from rate_findings(run)
+    needed, length = run.left().get(schedule.unit), schedule.length()
+    if message := short_schedule(run, schedule.done()):
+        yield Finding("schedule-length", message)
+    elif needed and length and needed + schedule.done() < _MOST_OF_A_SCHEDULE * length:
+        yield Finding(
+            "schedule-length",
+            f"scheduler: the {type(schedule.scheduler).__name__} lasts {length:,} {schedule.unit}s and the run "
+            f"{needed:,}, so the rate never comes down. Give it the run's length; a step takes accumulate batches, "
+            "and per_epoch counts epochs.",
+        )

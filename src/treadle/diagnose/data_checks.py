@@ -1,0 +1,160 @@
+"""Mistakes that show in samples of the data."""
+
+import itertools
+import math
+import numbers
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Subset
+
+from treadle.core.batch import fields_of
+from treadle.data.files.images import ImageFolder
+from treadle.data.twins import arguments_of
+from treadle.diagnose.digests import digest
+from treadle.diagnose.samples import MOST_EXAMPLES, Sample
+from treadle.training.mistakes.finding import Finding
+from treadle.training.mistakes.loaders import is_in_order, leak
+
+_LABEL_FIELDS = ("label", "labels", "target", "targets", "y")
+_ENDS = 128  # examples at each end of a dataset, where a slice that overlaps would show
+_PER_CLASS = 8  # with fewer examples to a value, values are amounts or identities, not classes
+
+Seen = list[tuple[bytes, int | None]]  # each example's digest and label
+
+
+def data_findings(train: Sample, valids: Sequence[Sample]) -> Iterator[Finding]:
+    yield from _sorted_order(train)
+    trained = _seen(train) if valids else []
+    for valid in valids:
+        seen = _seen(valid)
+        yield from _random(valid, seen)
+        yield from _shared_files(train, valid)
+        yield from _copies(train, trained, valid, seen)
+        yield from _unseen_classes(trained, valid, seen)
+
+
+def targets_of(batch: Any) -> Any:
+    """The second of a pair, or the field that is named like a target. It serves an example too."""
+    fields = fields_of(batch) or {}
+    if isinstance(batch, list | tuple) and len(batch) == 2:
+        return batch[1]
+    return next((fields[name] for name in _LABEL_FIELDS if name in fields), None)
+
+
+def _label_of(example: Any) -> int | None:
+    label = targets_of(example)
+    if isinstance(label, Tensor | np.ndarray) and math.prod(label.shape) == 1:
+        label = label.item()
+    if isinstance(label, float) and label in (0, 1):
+        return int(label)
+    return int(label) if isinstance(label, numbers.Integral) else None
+
+
+def _seen(sample: Sample, seed: int = 0) -> Seen:
+    return sample.each(_spread(sample), lambda example: (digest(example), _label_of(example)), seed)
+
+
+def _spread(sample: Sample) -> list[Any]:
+    """Distinct keys: some at random, taking turns with those at both ends."""
+    ends = [key for pair in zip(sample.keys[:_ENDS], sample.keys[::-1][:_ENDS], strict=True) for key in pair]
+    turns = itertools.zip_longest(sample.drawn(min(sample.most, 4 * MOST_EXAMPLES)), ends)
+    return list({repr(key): key for pair in turns for key in pair if key is not None}.values())
+
+
+def _classes(labels: Sequence[int | None]) -> Counter[int | None] | None:
+    counts = Counter(labels)
+    return None if None in counts or not 0 < len(counts) * _PER_CLASS <= len(labels) else counts
+
+
+def _sorted_order(train: Sample) -> Iterator[Finding]:
+    """Neighbours agree on their label, far more often than any two examples do."""
+    if train.is_indexed and not is_in_order(train.data):
+        return
+    if train.is_indexed:
+        places = np.random.default_rng(0).integers(max(len(train.keys) - 1, 1), size=MOST_EXAMPLES // 4).tolist()
+        labels = train.each([key for at in dict.fromkeys(places) for key in train.keys[at : at + 2]], _label_of)
+        neighbours = list(zip(labels[::2], labels[1::2], strict=False))
+    else:
+        labels = train.each((), _label_of)
+        neighbours = list(itertools.pairwise(labels))
+    if (counts := _classes(labels)) is None or (train.feed.length or math.inf) < 2:
+        return
+    chance = sum((count / len(labels)) ** 2 for count in counts.values())
+    expected, differing = (1 - chance) * len(neighbours), sum(a != b for a, b in neighbours)
+    if expected >= 12 and differing < expected / 5:
+        remedy = "Give its loader shuffle=True." if train.is_indexed else "Mix the classes within and across its files."
+        yield Finding(
+            "sorted-labels",
+            f"train comes sorted by label: {1 - differing / len(neighbours):.0%} of neighbours share theirs, against "
+            f"{chance:.0%} by chance. The model will forget each class as it meets the next. {remedy}",
+        )
+
+
+def _unseen_classes(trained: Seen, valid: Sample, seen: Seen) -> Iterator[Finding]:
+    known = _classes([label for _, label in trained])
+    unseen = [label for _, label in seen if label is not None and label not in (known or ())]
+    if known and len(known) > 1 and len(unseen) > max(len(seen) / 4, _PER_CLASS * len(set(unseen))):
+        yield Finding(
+            "sorted-labels",
+            f"{len(unseen) / len(seen):.0%} of {valid.name} is of classes that train lacks, such as {unseen[0]}, as "
+            "when data that is sorted by label is cut in two. Use treadle.data.split(dataset, stratify=True).",
+        )
+
+
+def _random(valid: Sample, seen: Seen) -> Iterator[Finding]:
+    """Draws in a collate_fn are let pass: masking tokens there is the task itself."""
+    if valid.is_indexed:
+        keys = _spread(valid)[: min(len(seen), 64)]
+        again = valid.each(keys, digest, seed=1)
+        culprit = "dataset" if any(a != b for a, (b, _) in zip(again, seen, strict=False)) else None
+        if culprit is None and arguments_of(valid.data).get("batch_transform") is not None:
+            is_its_doing = _varies(valid, keys) and not _varies(valid, keys, batch_transform=None)
+            culprit = "batch_transform" if is_its_doing else None
+    else:  # its order may be random, so only examples that come once in all can be told apart
+        first, second = ({each for each, _ in reading} for reading in (seen, _seen(valid, seed=1)))
+        is_whole = len(seen) < valid.most
+        culprit = "data" if is_whole and len(first) == len(second) and len(first & second) < 0.9 * len(first) else None
+    if culprit:
+        yield Finding(
+            "valid-random",
+            f"the {culprit} of {valid.name} gives other values when it is read with another seed, so its scores are "
+            "those of augmented data. Keep random transforms for training; two splits of one dataset share its own.",
+        )
+
+
+def _varies(sample: Sample, keys: list[Any], **changes: Any) -> bool:
+    return len({digest(next(sample.read(keys, len(keys), seed=seed, **changes))) for seed in (0, 1)}) > 1
+
+
+def _shared_files(train: Sample, valid: Sample) -> Iterator[Finding]:
+    """Augmentation hides copies, but not names."""
+    if shared := _files(train) & _files(valid):
+        yield leak(f"{len(shared):,} files of {valid.name}, such as {min(shared)}, are also in train")
+
+
+def _files(sample: Sample) -> set[str]:
+    if not sample.is_indexed:
+        return set()
+    dataset, keys = sample.data.dataset, sample.keys
+    while type(dataset) is Subset:
+        keys = [dataset.indices[key] for key in keys]
+        dataset = dataset.dataset
+    if type(dataset) is not ImageFolder:
+        return set()
+    root = dataset.root.resolve()
+    return {f"{root}/{dataset.paths[key]}" for key in keys}
+
+
+def _copies(train: Sample, trained: Seen, valid: Sample, seen: Seen) -> Iterator[Finding]:
+    """Where few examples are possible, any two sets share some. Train's own pairs tell how many to expect."""
+    ours, theirs = Counter(each for each, _ in trained), Counter(each for each, _ in seen)
+    shared = sum(count for each, count in theirs.items() if ours[each] == 1)
+    by_chance = len(seen) * 2 * sum(count == 2 for count in ours.values()) / max(len(trained), 1)
+    coverage = len(trained) / max(len(train.keys), len(trained), 1)
+    if shared >= 2 * by_chance + 3 * math.sqrt(by_chance) + 3 and shared >= 0.01 * coverage * len(seen):
+        among = f"the {len(trained):,} that were read of train" if coverage < 1 else "those of train"
+        yield leak(f"{shared:,} of {len(seen):,} examples of {valid.name} are copies of {among}")

@@ -1,0 +1,104 @@
+"""The learning-rate range test: a short run in which the rate grows until the loss turns up."""
+
+import contextlib
+import itertools
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.core.errors import ConfigError, real_number, whole_number
+from treadle.diagnose.report import Report, entry
+from treadle.diagnose.timing import endless, like
+from treadle.diagnose.trial import on_loan, set_rates
+from treadle.runs.history import figure_for
+from treadle.training.job import Job
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SMOOTHING = 2  # steps to either side
+
+
+@dataclass(frozen=True)
+class RateTest(Report):
+    """The loss at each rate, and the rate to try; None if the loss never fell. Rates are the first group's."""
+
+    suggestion: float | None
+    lowest: float | None  # the rate at the lowest loss
+    current: float
+    rates: list[float]
+    losses: list[float]
+
+    def __str__(self) -> str:
+        tried = f"{len(self.rates)} steps at rates from {self.rates[0]:.2g} to {self.rates[-1]:.2g}"
+        if self.suggestion is None:
+            return entry("", f"In {tried}, the loss did not fall by more than its noise. Try more steps, or check.")
+        at_end = " That is the last rate tried, so raise end." * (self.lowest == self.rates[-1])
+        return entry(
+            "",
+            f"Try lr={self.suggestion:g}; the job has {self.current:g}. In {tried}, the loss was lowest at "
+            f"{self.lowest:.2g}.{at_end}",
+        )
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw the loss against the rate, and return the figure. `path` is as for `History.plot`."""
+        figure, smooth = figure_for(path, figsize=(6, 4)), _smoothed(self.losses)
+        axes = figure.add_subplot(xscale="log", xlabel="learning rate", ylabel="training loss")
+        axes.plot(self.rates, self.losses, alpha=0.3)
+        axes.plot(self.rates, smooth, color="C0")
+        if (depth := smooth[0] - smooth.min()) > 0 and self.suggestion is not None:
+            axes.set_ylim(smooth.min() - depth / 4, smooth[0] + depth / 2)
+            axes.axvline(self.suggestion, color="C1", linestyle="--", label=f"suggestion: {self.suggestion:g}")
+            axes.legend()
+        axes.grid(alpha=0.3)
+        if path is not None:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            figure.savefig(path, dpi=120)
+        return figure
+
+
+def find_lr(job: Job, *, start: float = 1e-6, end: float = 10, steps: int = 100, quiet: bool = False) -> RateTest:
+    """Train for `steps` while the learning rate grows from `start` to `end`, and suggest one.
+
+    Parameter groups keep the proportions of their rates. The job's schedule takes no part.
+    """
+    start = real_number("start", start, "a learning rate above 0", least=1e-300)
+    end = real_number("end", end, "a learning rate above start", least=math.nextafter(start, math.inf))
+    rates, losses = np.geomspace(start, end, whole_number("steps", steps, least=10)).tolist(), list[float]()
+    with on_loan(job, "find_lr") as trial, contextlib.closing(endless(like(job.train))) as batches:
+        update, own = trial.update(), trial.rates()[1]
+        if any(group.get("lr") is None for group in update.optimizer.param_groups):
+            raise ConfigError(f"{type(update.optimizer).__name__} has no lr to vary. Give it one.")
+        shares = [rate / own[0] if own[0] else 1.0 for rate in own]
+        for step, rate in enumerate(rates):
+            set_rates(update.optimizer, [rate * share for share in shares])
+            loss = trial.step(update, list(itertools.islice(batches, trial.learner.accumulate)), step)
+            if not math.isfinite(loss):
+                break
+            losses.append(loss)
+            if step >= 10 and min(losses[-3:]) > max(losses[:10]) + 3 * abs(max(losses[:10])):
+                break
+    if not losses:
+        raise ConfigError("the loss of the first step is not finite. Run check, which looks for the cause.")
+    rates = rates[: len(losses)]
+    return RateTest(*_suggested(rates, losses), own[0], rates, losses)._shown(quiet)
+
+
+def _smoothed(losses: list[float]) -> NDArray[np.float64]:
+    return np.array([np.mean(losses[max(k - _SMOOTHING, 0) : k + _SMOOTHING + 1]) for k in range(len(losses))])
+
+
+def _suggested(rates: list[float], losses: list[float]) -> tuple[float | None, float | None]:
+    """Where the loss has made half of its fall, and at most a tenth of the rate at its lowest."""
+    smooth, early = _smoothed(losses), losses[: max(len(losses) // 5, 3)]
+    lowest, level = int(smooth.argmin()), float(np.median(early))
+    noise = float(np.std(np.diff(early))) / math.sqrt(2 * (2 * _SMOOTHING + 1)) if len(early) > 2 else math.inf
+    if not level - smooth[lowest] > max(4 * noise, 0.01 * abs(level)):
+        return None, None
+    halfway = max(k for k in range(lowest + 1) if k == 0 or smooth[k] > (level + smooth[lowest]) / 2)
+    return float(f"{min(rates[halfway], rates[lowest] / 10):.1g}"), rates[lowest]

@@ -1,0 +1,106 @@
+"""Reading a little of a job's data, however much there is."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from treadle.core.batch import count_examples, leaves_of, map_tensors
+from treadle.data.arrays import whole_batches
+from treadle.data.feed import Feed, feed_for
+from treadle.data.fetch import Batches, is_something
+from treadle.data.loader import Loader
+from treadle.data.twins import arguments_of, has_twin, is_indexed, twin
+
+MOST_EXAMPLES = 2048
+
+_MOST_FROM_ARRAYS = 65_536
+_MOST_KEYS = 2**20  # to draw from, of those that a sampler gives
+
+
+class Sample:
+    """Draws on one of the job's sources of batches. What is read by index is drawn from all over it."""
+
+    def __init__(self, feed: Feed, seconds: float = 2.0) -> None:
+        self.feed, self.data, self.name, self.seconds = feed, feed.data, feed.name, seconds
+        self.is_indexed = is_indexed(self.data)
+        self._given = arguments_of(self.data) if has_twin(self.data) else {}
+        self.keys: Sequence[Any] = self._keys() if self.is_indexed else ()  # of an epoch, or of its beginning
+        is_arrays = self.is_indexed and whole_batches(self.data.dataset) is not None
+        self.most = _MOST_FROM_ARRAYS if is_arrays else MOST_EXAMPLES
+
+    def batches(self, *, size: int | None = None, seed: int = 0) -> Batches:
+        """Batches as the job makes them, of `size` examples where that can be chosen, until enough has been read."""
+        if not self.is_indexed:
+            return self._limited(self._reader() if self._given else self.data, seed)
+        if size is None and self._given["batch_sampler"] is not None:
+            return self._limited(self._reader(), seed)
+        size = size or self._given["batch_size"]
+        return self.read(self.drawn(max(self.most, size)), size, seed=seed)
+
+    def read(self, keys: Sequence[Any], size: int, *, seed: int = 0, **changes: Any) -> Batches:
+        """Batches of these examples, in this order."""
+        order = {"sampler": keys, "batch_size": size, "batch_sampler": None, "shuffle": False, "drop_last": False}
+        return self._limited(self._reader(**order | changes), seed)
+
+    def each(self, keys: Sequence[Any], function: Callable[[Any], Any], seed: int = 0) -> list[Any]:
+        """`function` of each of these examples, or for data that has no keys, of each of its first."""
+        if not self.is_indexed:
+            return [function(example) for batch, count in self.batches(seed=seed) for example in rows_of(batch, count)]
+        batches = self.read(keys, 32, seed=seed, collate_fn=_uncollated, batch_transform=None)
+        return [function(example) for batch, count in batches for example in rows_of(batch, count)]
+
+    def drawn(self, count: int) -> list[Any]:
+        """The keys of up to `count` examples, at random."""
+        positions = np.random.default_rng(0).choice(len(self.keys), min(count, len(self.keys)), replace=False)
+        return [self.keys[position] for position in positions.tolist()]
+
+    def _keys(self) -> Sequence[Any]:
+        if self._given["sampler"] is None and self._given["batch_sampler"] is None:
+            return range(len(self.data.dataset))
+        batches = self._reader()._order.batches(self._given["seed"], 0)[1]
+        lists = (batch.tolist() if isinstance(batch, np.ndarray) else batch for batch in batches)
+        return list(itertools.islice(itertools.chain.from_iterable(lists), _MOST_KEYS))
+
+    def _reader(self, **changes: Any) -> Loader:
+        """In this process, unless the dataset may rely on a worker_init_fn."""
+        workers = int(bool(self._given["worker_init_fn"] and self._given["num_workers"]))
+        return twin(self.data, num_workers=workers, persistent_workers=False, pin_memory=False, timeout=0, **changes)
+
+    def _limited(self, data: Any, seed: int) -> Batches:
+        feed, examples, spent = feed_for(data, self.name), 0, 0.0
+        with contextlib.closing(feed.epoch(feed.seed_or(0) ^ seed)) as batches:
+            asked = time.perf_counter()
+            for item in filter(is_something, batches):
+                examples, spent = examples + max(item[1], 1), spent + time.perf_counter() - asked
+                yield item
+                if examples >= self.most or spent > self.seconds:
+                    return
+                asked = time.perf_counter()
+
+
+class _Examples(list[Any]):
+    """A batch that is the list of its examples."""
+
+
+def _uncollated(examples: Any) -> Any:
+    return _Examples(examples) if type(examples) is list else examples  # __getitems__ may have collated them
+
+
+def rows_of(batch: Any, count: int) -> Iterator[Any]:
+    """A batch's examples. There are none unless each of its fields has a row for each."""
+    if isinstance(batch, _Examples):
+        yield from batch
+    elif has_rows(batch, count):
+        for row in range(count):
+            yield map_tensors(lambda tensor: tensor[row], batch)  # noqa: B023
+
+
+def has_rows(batch: Any, count: int) -> bool:
+    leaves = [leaf for _, leaf in leaves_of(batch)]
+    is_stacked = all(isinstance(leaf, Tensor) and leaf.ndim and len(leaf) == count for leaf in leaves)
+    return bool(leaves) and is_stacked and count == count_examples(batch)

@@ -1,0 +1,238 @@
+"""Stopwatches for the parts of training: loading, the step, and both together."""
+
+import contextlib
+import copy
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from treadle.core.batch import to_device
+from treadle.data.feed import feed_for
+from treadle.data.fetch import Batches, Counted, is_something
+from treadle.data.loader import Loader
+from treadle.data.twins import arguments_of, has_twin, twin, workers_of
+from treadle.data.workers.machine import busy_times
+from treadle.diagnose.trial import Trial, set_rates, synchronize
+from treadle.training.ema import Average
+from treadle.training.objective import Output
+from treadle.training.update import Skip, Update
+
+clock = time.perf_counter
+
+STEP_PARTS = ("transfer", "forward", "backward", "optimizer")
+_FEWEST = 3  # batches to judge by, however slow they are
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Seconds for a batch once workers are running, the wait among them, and what each epoch takes before that."""
+
+    period: float
+    waited: float
+    startup: float
+    examples: float  # in a batch
+
+    def over(self, batches: int | None) -> float:
+        """Seconds for a batch, with its part of the start-up of an epoch of so many."""
+        return self.period + (self.startup / batches if batches else 0)
+
+
+def hold_still(trial: Trial, update: Update) -> None:
+    """Give an update all the work of the job's own, but a rate of 0: overfitting would change what it costs."""
+    set_rates(update.optimizer, [0.0] * len(update.optimizer.param_groups))
+    if (average := trial.learner.update.average) is not None:
+        update.average = Average(trial.model, average.decay)
+        update.average.start()
+
+
+class Stepping:
+    """Takes batches one at a time, and makes a step whenever it has a window."""
+
+    def __init__(self, trial: Trial, update: Update) -> None:
+        self.trial, self.update = trial, update
+        hold_still(trial, update)
+        self._window: list[Counted] = []
+        self._steps = 0
+
+    def __call__(self, item: Counted) -> None:
+        self._window.append(item)
+        if len(self._window) == self.trial.learner.accumulate:
+            window, self._window, self._steps = self._window, [], self._steps + 1
+            self.update(window, self._steps, (self.trial.run.seeds.run, 0, range(len(window))))
+
+    def finish(self) -> None:
+        """Wait for the device."""
+        self.update.forget_readings()
+        synchronize(self.trial.device)
+
+
+def model_alone(stepping: Stepping, batches: Sequence[Counted], seconds: float) -> float:
+    """Seconds for a batch that is already loaded."""
+    size = stepping.trial.learner.accumulate
+    stepping.finish()
+    count, began = 0, clock()
+    for count, item in enumerate(itertools.cycle(batches), 1):
+        stepping(item)
+        if count % size == 0 and count >= _FEWEST and clock() - began >= seconds:
+            break
+    stepping.finish()
+    return (clock() - began) / count
+
+
+def pace_of(data: Any, stepping: Stepping | None, seconds: float) -> Pace:
+    """Of training on `data`, or without `stepping`, of reading it.
+
+    Each worker's first batch of an epoch is start-up. Workers deliver in rounds, so whole rounds are timed.
+    """
+    feed, workers, starts = feed_for(data, "train"), workers_of(data), list[float]()
+    size = 1 if stepping is None else stepping.trial.learner.accumulate
+    pin = stepping is not None and stepping.trial.device.type == "cuda"
+    is_short = feed.length is not None and feed.length < 2 * workers + 2  # so that start-up cannot be told apart
+    count, examples, spent, waited, a_round = 0, 0, 0.0, 0.0, max(workers, size)
+    with contextlib.closing(feed), closing_workers(data):
+        while count < _FEWEST or spent + sum(starts[1:]) < seconds:
+            asked, taken = clock(), 0
+            feed.open(feed.seed_or(0), len(starts), ahead=size, pin=pin)
+            starts.append(0.0)
+            while feed.is_open and (spent < seconds or count < _FEWEST * a_round or count % a_round):
+                window, _ = feed.take(1)
+                wait, taken = clock() - asked, taken + len(window)
+                if stepping is not None and window and is_something(window[0]):
+                    stepping(window[0])
+                used, asked = clock() - asked, clock()
+                if workers and not is_short and (taken <= workers or not feed.is_open):
+                    starts[-1] += wait  # the last has the workers' ending in it
+                else:
+                    count, examples = count + len(window), examples + sum(max(item[1], 1) for item in window)
+                    spent, waited = spent + used, waited + wait
+            is_short = is_short or not count
+        began = clock()
+        if stepping is not None:
+            stepping.finish()
+        period = (spent + clock() - began) / count
+    is_once = is_short or getattr(data, "persistent_workers", False)
+    startup = 0.0 if is_once else max(statistics.median(starts) - workers * waited / count, 0)
+    return Pace(period, waited / count, startup, examples / count)
+
+
+class Timed(Update):
+    """An update that waits for the device between its parts, and adds up the seconds of each."""
+
+    def time(self, window: Sequence[Counted], device: torch.device) -> dict[str, float]:
+        self._seconds, self._device, self._since = dict.fromkeys(STEP_PARTS, 0.0), device, clock()
+        moved = [(to_device(batch, device), count) for batch, count in window]
+        self._lap("transfer")
+        self._before_forward = "optimizer"  # its zero_grad
+        self(moved, 1)
+        self._lap("optimizer")
+        self.forget_readings()
+        return self._seconds
+
+    def _forward(self, batch: Any, examples: int) -> tuple[Output, float]:
+        self._lap(self._before_forward)
+        result, self._before_forward = super()._forward(batch, examples), "backward"
+        self._lap("forward")
+        return result
+
+    def _finish_gradients(self, correction: float) -> Skip | None:
+        self._lap("backward")
+        return super()._finish_gradients(correction)
+
+    def _lap(self, part: str) -> None:
+        synchronize(self._device)
+        now = clock()
+        self._seconds[part] += now - self._since
+        self._since = now
+
+
+def step_parts(trial: Trial, update: Timed, batches: Sequence[Counted], seconds: float) -> dict[str, float]:
+    """Seconds for a batch in transfer, forward, backward and optimizer."""
+    hold_still(trial, update)
+    size, turns = trial.learner.accumulate, itertools.cycle(batches)
+    steps, began = list[dict[str, float]](), clock()
+    while len(steps) <= _FEWEST or clock() - began < seconds:
+        steps.append(update.time(list(itertools.islice(turns, size)), trial.device))
+    # The first step makes the optimizer's state.
+    return {part: statistics.fmean(each[part] for each in steps[1:]) / size for part in STEP_PARTS}
+
+
+class _Stopwatch:
+    """A function that adds up the time that it takes."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function, self.seconds = function, 0.0
+
+    def __call__(self, value: Any) -> Any:
+        began = clock()
+        try:
+            return self.function(value)
+        finally:
+            self.seconds += clock() - began
+
+
+def load_parts(data: Any, seconds: float) -> tuple[dict[str, float], float]:
+    """Seconds for a batch in read, collate and batch_transform, in this process; and the share that computes."""
+    watches: dict[str, _Stopwatch] = {}
+    if has_twin(data):
+        given = arguments_of(data)
+        reader = twin(data, num_workers=0, pin_memory=False)
+        # Arrays that are read a whole batch at a time are never collated.
+        is_whole = isinstance(data, Loader) and reader._fetcher._gather is not None
+        functions = {
+            "collate_fn": None if is_whole else reader.collate_fn,
+            "batch_transform": given.get("batch_transform"),
+        }
+        watches = {name: _Stopwatch(function) for name, function in functions.items() if function is not None}
+        data = twin(data, num_workers=0, pin_memory=False, **watches)
+    count, batches = 0, endless(data)
+    with contextlib.closing(batches):
+        next(batches)
+        for watch in watches.values():
+            watch.seconds = 0.0
+        before, began = busy_times(), clock()
+        while count < _FEWEST or clock() - began < seconds:
+            next(batches)
+            count += 1
+        total, times = clock() - began, busy_times().since(before)
+    parts = {name.removesuffix("_fn"): watch.seconds / count for name, watch in watches.items()}
+    return {"read": total / count - sum(parts.values()), "collate": 0.0} | parts, min(times.cpu / times.busy, 1.0)
+
+
+def endless(data: Any) -> Batches:
+    """Batches, epoch after epoch."""
+    feed = feed_for(data, "train")
+    with contextlib.closing(feed), closing_workers(data):
+        for epoch in itertools.count():
+            feed.open(feed.seed_or(0), epoch)
+            while feed.is_open:
+                yield from filter(is_something, feed.take(1)[0])
+
+
+def like(data: Any, **changes: Any) -> Any:
+    """Data of the same class that can be read in place of the job's, with some of its arguments changed."""
+    if isinstance(data, Loader):
+        return twin(data, **changes)
+    if not isinstance(data, DataLoader):
+        return data
+    stock = copy.copy(data)
+    vars(stock).update(changes, _iterator=None)
+    stock.prefetch_factor = (stock.prefetch_factor or 2) if stock.num_workers else None
+    vars(stock)["persistent_workers"] = stock.persistent_workers and stock.num_workers > 0
+    return stock
+
+
+@contextlib.contextmanager
+def closing_workers(data: Any) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        if isinstance(data, Loader):
+            data.close()
+        elif isinstance(data, DataLoader):
+            data._iterator = None

@@ -1,0 +1,121 @@
+"""Mistakes that show in the loaders' arguments, before anything is read."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+from torch.utils.data import RandomSampler, SequentialSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
+
+from treadle.data.arrays import as_rows
+from treadle.data.feed import Feed
+from treadle.data.fingerprint import length_of
+from treadle.data.samplers import Weighted
+from treadle.data.twins import arguments_of, is_indexed
+from treadle.training.mistakes.finding import Finding
+from treadle.training.run import Run
+
+_FEW_BATCHES = 4  # with fewer in an epoch, their order hardly matters
+
+
+def loader_findings(run: Run) -> Iterator[Finding]:
+    train = run.plan.train
+    if is_in_order(train.data) and (train.length or 0) >= _FEW_BATCHES:
+        yield Finding(
+            "unshuffled",
+            "train is read in the order of its dataset, so every epoch makes the same batches, and any pattern in "
+            "that order steers the model. Give its loader shuffle=True.",
+        )
+    yield from _batch_of_one(train, run.learner.update.model)
+    for valid in run.plan.valid.values():
+        yield from _shuffled(valid)
+        yield from _shared_rows(train, valid)
+
+
+def is_in_order(data: Any) -> bool:
+    """Whether a loader reads a dataset by index, from first to last."""
+    if not is_indexed(data):
+        return False
+    given = arguments_of(data)
+    is_plain = type(given["sampler"]) in (type(None), SequentialSampler, range)
+    return is_plain and not given["shuffle"] and given["batch_sampler"] is None
+
+
+def _batch_of_one(train: Feed, model: nn.Module) -> Iterator[Finding]:
+    norms = [part for part in model.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.training]
+    if not norms or not is_indexed(train.data) or (given := arguments_of(train.data))["batch_sampler"] is not None:
+        return
+    size, examples = given["batch_size"], length_of(given["dataset"] if given["sampler"] is None else given["sampler"])
+    trouble = f"from which {type(norms[0]).__name__} cannot take sound statistics"
+    if size == 1:
+        yield Finding("batch-of-one", f"each batch has one example, {trouble}. Raise batch_size, or use GroupNorm.")
+    elif examples and examples % size == 1 and not given["drop_last"]:
+        yield Finding(
+            "batch-of-one",
+            f"{examples:,} examples at batch_size={size} leave a last batch of one, {trouble}. "
+            "Give the training loader drop_last=True.",
+        )
+
+
+def _shuffled(valid: Feed) -> Iterator[Finding]:
+    if not is_indexed(valid.data):
+        return
+    given = arguments_of(valid.data)
+    if isinstance(given["sampler"], Weighted | WeightedRandomSampler):
+        yield Finding(
+            "valid-shuffled",
+            f"{valid.name} is drawn by weight, so its scores repeat some examples and miss others. "
+            "Keep the sampler for training only.",
+        )
+    elif given["shuffle"] or type(given["sampler"]) is RandomSampler:
+        yield Finding(
+            "valid-shuffled",
+            f"{valid.name} is shuffled. Nothing is learnt from it, so that only slows reading, and may mean that it "
+            "has other settings meant for training. Give its loader shuffle=False.",
+        )
+
+
+def _shared_rows(train: Feed, valid: Feed) -> Iterator[Finding]:
+    if not (is_indexed(train.data) and is_indexed(valid.data)):
+        return
+    base = _base(train.data.dataset)
+    if base is not _base(valid.data.dataset) or (ours := _rows(train.data)) is None:
+        return
+    if (theirs := _rows(valid.data)) is None:
+        return
+    if isinstance(ours, range) or isinstance(theirs, range):  # which is all of the dataset
+        shared = min(len(ours), len(theirs))
+    else:
+        shared = int(np.isin(theirs, ours).sum())
+    if shared:
+        yield leak(f"{shared:,} of the {len(theirs):,} examples of {valid.name} are rows that train also has")
+
+
+def leak(what: str) -> Finding:
+    return Finding(
+        "leak",
+        f"{what}, so its scores flatter the model. Split the data once, with treadle.data.split, and if it has "
+        "copies of examples, remove them first or split by group.",
+    )
+
+
+def _base(dataset: Any) -> Any:
+    return _base(dataset.dataset) if type(dataset) is Subset else dataset
+
+
+def _rows(loader: Any) -> NDArray[np.int64] | range | None:
+    """The rows that a loader reads of the dataset below its subsets, if that is plain without running a sampler."""
+    given = arguments_of(loader)
+    dataset, sampler = given["dataset"], given["sampler"]
+    rows = sampler.indices if type(sampler) is SubsetRandomSampler else sampler
+    if given["batch_sampler"] is not None or not isinstance(rows, list | range | np.ndarray | None):
+        return None
+    try:
+        rows = None if rows is None else as_rows(rows, len(dataset))
+        while type(dataset) is Subset:
+            own = as_rows(dataset.indices, len(dataset.dataset))  # type: ignore[arg-type]
+            rows, dataset = own if rows is None else own[rows], dataset.dataset
+        return range(len(dataset)) if rows is None else rows
+    except (TypeError, IndexError):  # keys that are not row numbers
+        return None

@@ -1,0 +1,114 @@
+import contextlib
+import re
+import warnings
+
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import treadle
+from tests.diagnose.jobs import CHEAP, HEALTHY, PLANTED, Apply, Spare, job, mlp
+from tests.helpers import ROOT, Weight, trainer_for
+from treadle import Loader
+from treadle.data import ImageFolder
+from treadle.diagnose.check import CODES
+
+
+def codes(made, **options):
+    return [finding.code for finding in treadle.check(made, seconds=600, **options).findings]
+
+
+@pytest.mark.parametrize(("code", "make"), PLANTED)
+def test_a_planted_mistake_is_found(code, make):
+    found = codes(make())
+    effects = {"cannot-overfit", "no-gradient", "unshuffled", "schedule-length"}  # of some of the others
+    assert (code in found, set(found) - {code} - effects) == (True, set()), found
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("kind", HEALTHY)
+def test_a_healthy_job_has_no_finding_and_gets_no_warning(kind, seed):
+    treadle.seed(seed)
+    made = HEALTHY[kind]()
+    report = treadle.check(made, seconds=600)
+    assert (report.findings, [rung.verdict for rung in report.rungs[:2]]) == ([], ["pass", "pass"])
+    made.fit(epochs=1)
+
+
+@pytest.mark.parametrize(("code", "make"), CHEAP)
+def test_fit_warns_of_a_cheap_one_once_unless_its_code_is_silenced(code, make):
+    def warned(silenced):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            warnings.filterwarnings("ignore", rf"\[{silenced}\]")
+            with contextlib.suppress(IndexError, ValueError, treadle.NonFiniteError):  # which the mistake leads to
+                make().fit()
+        return [each.message.code for each in caught if isinstance(each.message, treadle.TreadleWarning)]
+
+    assert (warned("none").count(code), warned(code).count(code)) == (1, 0)
+
+
+def test_each_code_is_planted_and_documented():
+    documented = re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/check.md").read_text("utf-8"))
+    assert set(CODES) == {code for code, _ in PLANTED} == set(documented)
+
+
+def test_the_first_rung_gives_each_groups_norm_before_and_after(capsys):
+    model = nn.Sequential(Weight(3), Weight(4))
+    optimizer = torch.optim.SGD([{"params": [model[0].w]}, {"params": [model[1].w], "lr": 0.5}], lr=0.25)
+    trainer = trainer_for(model, optimizer=optimizer)
+    groups = treadle.check(treadle.Job(trainer, [torch.ones(2)])).as_dict()["groups"]
+    assert groups == [
+        {"lr": 0.25, "before": 3, "after": 2, "change": 1},
+        {"lr": 0.5, "before": 4, "after": 2.5, "change": 1.5},
+    ]
+    assert "norm 3 to 2" in capsys.readouterr().out
+
+
+def test_a_finding_names_its_culprit_and_can_be_ignored():
+    assert '"spare.weight", "spare.bias"' in treadle.check(job(Spare())).findings[0].message
+    assert codes(job(Spare()), ignore=["no-gradient"]) == []
+    with pytest.raises(treadle.ConfigError, match="no finding's code"):
+        treadle.check(job(), ignore="gradient")
+
+
+def test_a_huge_dataset_is_sampled_and_its_leak_still_shows():
+    reads = []
+
+    class Huge(torch.utils.data.Dataset):
+        def __init__(self, length):
+            self.length = length
+
+        def __len__(self):
+            return self.length
+
+        def __getitem__(self, index):
+            reads.append(index)
+            x = torch.randn(10, generator=torch.Generator().manual_seed(index))
+            return x, x[:4].argmax()
+
+    made = job(train=lambda _: Loader(Huge(10**9), 16, shuffle=True), valid=lambda _: Loader(Huge(10**7), 16))
+    assert (codes(made), len(reads) < 10_000) == (["leak"], True)
+
+
+def test_files_in_both_sets_are_a_leak_however_they_are_augmented(tmp_path):
+    for number in range(20):
+        (tmp_path / str(number % 2)).mkdir(exist_ok=True)
+        Image.new("RGB", (2, 2), (number, 0, 99 * (number % 2))).save(f"{number % 2}/{number}.png")
+    made = job(nn.Sequential(nn.Flatten(), Apply(lambda x: x / 255), mlp(inputs=12)))
+    made.train = Loader(ImageFolder(".", lambda image: image + torch.rand(())), 4, shuffle=True)
+    made.valid = Loader(ImageFolder(tmp_path), 4)
+    assert codes(made) == ["leak"]
+
+
+def test_too_little_time_gives_no_verdict_rather_than_a_false_one():
+    report = treadle.check(job(lr=1e-5), seconds=1e-6)
+    assert (report.findings, report.rungs[1].verdict in ("pass", "unclear")) == ([], True)
+
+
+@pytest.mark.gpu
+def test_a_label_out_of_range_leaves_the_accelerator_usable():
+    from tests.diagnose.jobs import changed
+
+    assert codes(changed(lambda x, y: (x, y + 1), device="auto")) == ["label-range"]
+    assert codes(job(device="auto")) == []

@@ -1,0 +1,113 @@
+"""Loads here are so lopsided that no machine's speed changes a verdict. `benchmarks.starvation` has the figures."""
+
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from torch.utils.data import DataLoader
+
+import treadle
+from tests.diagnose.jobs import Apply, Mapped, jittered, job, mlp
+from treadle import Loader
+
+
+def sleeping(seconds):
+    return lambda x: time.sleep(seconds) or x
+
+
+def computing(x):
+    end = time.thread_time() + 0.002
+    while time.thread_time() < end:
+        pass
+    return x
+
+
+def profiled(function, kind=Loader, **options):
+    return treadle.profile(job(train=lambda data: kind(Mapped(data, function), 8, shuffle=True, **options)), seconds=2)
+
+
+def names(report):
+    return [remedy.name for remedy in report.remedies]
+
+
+@pytest.mark.parametrize("kind", [Loader, DataLoader])
+def test_reads_that_wait_are_the_bottleneck_and_workers_and_a_pack_are_tried(kind, capsys):
+    report = profiled(sleeping(0.005), kind)
+    assert (report.bottleneck, report.loading, max(report.seconds, key=report.seconds.get)) == ("data", "io", "read")
+    assert report.speedup == pytest.approx(1 / (1 - report.data_wait))
+    assert {"workers", "packing"} <= {remedy.name for remedy in report.remedies if remedy.measured}
+    assert report.remedies == sorted(report.remedies, key=lambda remedy: -remedy.speedup)
+    assert "num_workers=" in capsys.readouterr().out
+    assert json.loads(json.dumps(report.as_dict()))["advice"] == report.advice
+
+
+def test_random_work_on_each_example_cannot_be_packed():
+    report = profiled(lambda x: jittered(computing(x)))
+    assert (report.loading, "batch-augmentation" in names(report), "packing" in names(report)) == ("cpu", True, False)
+
+
+@pytest.mark.parametrize("part", ["collate", "batch_transform", "forward", "backward", "optimizer"])
+def test_time_is_put_down_to_the_part_that_took_it(part):
+    def slow(name):
+        return sleeping(0.05 * (name == part))
+
+    made = job(
+        mlp(Apply(slow("forward"))),
+        train=lambda data: Loader(
+            data, 8, True, collate_fn=lambda each: slow("collate")(torch.utils.data.default_collate(each)),
+            batch_transform=slow("batch_transform"),
+        ),
+        accumulate=2,
+    )  # fmt: skip
+    made.trainer.model[0].weight.register_hook(slow("backward"))
+    made.trainer.optimizer.register_step_post_hook(lambda *_: slow("optimizer")(None))
+    report = treadle.profile(made, seconds=0.5)
+    assert max(report.seconds, key=report.seconds.get) == part
+    assert report.bottleneck == ("data" if part in ("collate", "batch_transform") else "model")
+
+
+def test_starting_workers_is_counted_apart():
+    made = job(
+        mlp(Apply(sleeping(0.02))),
+        train=lambda data: Loader(data, 32, True, num_workers=1, worker_init_fn=sleeping(0.6)),
+    )
+    report = treadle.profile(made, seconds=1)
+    assert (report.bottleneck, report.startup > 0.5, names(report)[0]) == ("model", True, "persistent-workers")
+
+
+def test_resizing_large_photos_in_each_epoch_is_named():
+    Path("photos/a").mkdir(parents=True)
+    for number in range(10):
+        Image.fromarray(np.random.randint(256, size=(600, 600, 3), dtype=np.uint8)).save(f"photos/a/{number}.png")
+    model = nn.Sequential(nn.Flatten(), Apply(lambda x: x / 255), mlp(inputs=48))
+    made = job(model, treadle.data.ImageFolder("photos", size=4), train=lambda data: Loader(data, 2, True))
+    assert {"resize-once", "packing"} <= set(names(treadle.profile(made, seconds=1)))
+
+
+def test_a_fused_optimizer_is_tried_where_the_optimizer_takes_the_time():
+    model = nn.Sequential(*(nn.Linear(10, 10) for _ in range(100)))
+    assert names(treadle.profile(job(model), seconds=4)) == ["fused-optimizer"]
+
+
+def test_a_trace_has_the_steps_and_any_iterable_will_do():
+    made = job(train=lambda data: list(Loader(data, 16)))
+    treadle.profile(made, seconds=0.2, trace="trace.json")
+    assert {"load", "step", "aten::linear"} <= {
+        each["name"] for each in json.loads(Path("trace.json").read_text())["traceEvents"]
+    }
+    with pytest.raises(treadle.ConfigError, match="folder that exists"):
+        treadle.profile(made, trace="nowhere/trace.json")
+
+
+@pytest.mark.gpu
+def test_the_verdict_holds_on_a_device_that_works_on_its_own():
+    model = nn.Sequential(nn.Linear(10, 4096), *(nn.Linear(4096, 4096) for _ in range(8)), nn.Linear(4096, 4))
+    data = torch.randn(40_000, 10), torch.randint(4, (40_000,))
+    heavy = job(model, data, device="auto", train=lambda data: Loader(data, 8192, True))
+    starved = job(device="auto", train=lambda data: Loader(Mapped(data, sleeping(0.005)), 8, True))
+    assert [treadle.profile(each, seconds=4).bottleneck for each in (heavy, starved)] == ["model", "data"]
