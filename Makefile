@@ -11,7 +11,7 @@ demo: .venv/.demo
 	$(BIN)/treadle demo
 
 test: .venv/.dev fashion-mnist
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -34,6 +34,9 @@ bench: .venv/.bench fashion-mnist
 	$(BIN)/python -m benchmarks.bounds
 	$(BIN)/python -m benchmarks.files
 	$(BIN)/python -m benchmarks.starvation
+	$(BIN)/python -m benchmarks.ranks
+	$(BIN)/python -m benchmarks.saving
+	$(BIN)/python -m benchmarks.accelerator
 
 fashion-mnist:
 	@if [ -d $(FASHION) ]; then :; \

@@ -49,7 +49,9 @@ def build(
         model,
         optimizer,
         nn.CrossEntropyLoss(label_smoothing=0.05),
-        scheduler=torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, total_steps=epochs * len(train)),
+        scheduler=torch.optim.lr_scheduler.OneCycleLR(
+            optimizer, lr, total_steps=epochs * math.ceil(len(train) / treadle.ranks())
+        ),
         metrics={"accuracy": treadle.metrics.Accuracy()},
         callbacks=[ReportTest(test)],
     )
@@ -80,7 +82,9 @@ class ReportTest:
 
     def on_end(self, trainer, record):
         if record["status"] == "finished":
-            print(f"Test accuracy: {trainer.evaluate(self.loader)['accuracy']:.4f}")
+            accuracy = trainer.evaluate(self.loader)["accuracy"]  # all ranks take part
+            if treadle.rank() == 0:
+                print(f"Test accuracy: {accuracy:.4f}")
 
 
 def load(folder, part, limit=None):

@@ -182,6 +182,18 @@ def assert_equal(actual, expected, where=""):
         assert actual == expected, f"{where}: {actual} != {expected}"
 
 
+def assert_close(actual, expected, where=""):
+    """To float rounding, through any nesting."""
+    if isinstance(expected, dict | list | tuple):
+        assert len(actual) == len(expected), f"{where}: {actual} != {expected}"
+        for key in expected if isinstance(expected, dict) else range(len(expected)):
+            assert_close(actual[key], expected[key], f"{where}/{key}")
+    elif isinstance(expected, torch.Tensor | float):
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-6, msg=lambda text: f"{where}: {text}")
+    else:
+        assert actual == expected, f"{where}: {actual} != {expected}"
+
+
 def workers_alive():
     return [child for child in multiprocessing.active_children() if psutil.pid_exists(child.pid)]
 

@@ -13,6 +13,7 @@ from treadle.core.errors import (
     TreadleWarning,
 )
 from treadle.core.lazy import on_use
+from treadle.core.ranks import rank, ranks
 from treadle.core.seeds import seed
 from treadle.core.version import __version__
 from treadle.data import Loader
@@ -55,6 +56,8 @@ __all__ = [
     "per_epoch",
     "per_step",
     "profile",
+    "rank",
+    "ranks",
     "seed",
     "train_batch",
     "train_epoch",

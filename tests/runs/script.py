@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -70,6 +71,7 @@ def kill_at_each_write():
                         os.kill(os.getpid(), signal.SIGKILL)
 
             sys.setprofile(watch)
+            threading.setprofile(watch)
             job.fit(run_dir=f"run{moment}")
             os._exit(0)
         if not os.WIFSIGNALED(os.waitpid(child, 0)[1]):

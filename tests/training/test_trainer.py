@@ -477,11 +477,12 @@ def test_other_mistakes_are_named(make, message):
         make()
 
 
-def test_several_ranks_are_refused(monkeypatch):
+def test_a_trainer_from_before_the_ranks_joined_is_refused(monkeypatch):
+    job = noisy_job()
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(treadle.ConfigError, match="one of 2 ranks"):
-        noisy_job().fit()
+    with pytest.raises(treadle.ConfigError, match="after init_process_group"):
+        job.fit()
 
 
 def test_the_model_the_loss_the_metrics_and_optimizer_state_move_to_the_device():

@@ -13,6 +13,7 @@ from treadle.cli import data
 from treadle.cli.diagnose import TOOLS, diagnose
 from treadle.cli.train import train
 from treadle.core.errors import TreadleError, TreadleWarning
+from treadle.core.ranks import rank
 from treadle.core.version import __version__
 from treadle.training.recipe import Build, load_recipe
 
@@ -26,7 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _run(list(sys.argv[1:] if arguments is None else arguments))
     except TreadleError as error:
         kind = next(kind for kind in type(error).__mro__ if kind.__module__ == TreadleError.__module__)  # a public one
-        print(f"{kind.__name__}: {error}", file=sys.stderr)
+        if not (rank() and getattr(error, "is_shared", False)):  # or rank 0 prints it
+            print(f"{kind.__name__}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -52,10 +54,12 @@ def _run(arguments: list[str]) -> int:
         command = f"treadle {options.command} {options.recipe}"
         return diagnose(TOOLS[options.command], lambda: _recipe(options.recipe), flags, command)
     if options.command == "train":
-        train(lambda: _recipe(options.recipe), flags, options.recipe.stem, f"treadle train {options.recipe}")
-    elif options.command == "demo":
-        train(recipes.demo, flags, "demo", "treadle demo")
-    elif options.command == "new":
+        return train(
+            lambda: _recipe(options.recipe), flags, options.recipe.stem, f"treadle train {options.recipe}", arguments
+        )
+    if options.command == "demo":
+        return train(recipes.demo, flags, "demo", "treadle demo", arguments)
+    if options.command == "new":
         data.run_new(options)
     elif options.command == "pack":
         data.run_pack(options)

@@ -15,18 +15,17 @@ from treadle.core.errors import DataError
 _PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic)
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    """The batch with every tensor on `device`. Types are kept, and the original is untouched."""
+def to_device(batch: Any, device: torch.device, copy_of: Callable[[Tensor], Tensor] | None = None) -> Any:
+    """The batch with every tensor on `device`, by `copy_of` if given. Types are kept, and the original is untouched."""
     kind = type(batch)
     if kind is Tensor:
-        # Only CUDA orders a non-blocking copy before the host may reuse the source.
-        return batch if batch.device == device else batch.to(device, non_blocking=device.type == "cuda")
+        return batch if batch.device == device else batch.to(device) if copy_of is None else copy_of(batch)
     if kind is list or kind is tuple:
-        return kind([to_device(part, device) for part in batch])
+        return kind([to_device(part, device, copy_of) for part in batch])
     if isinstance(batch, Tensor) or kind is PackedSequence:  # which keeps its sizes on the CPU
         return batch.to(device)
     if (parts := _parts(batch)) is not None:
-        return _rebuilt(batch, [to_device(part, device) for part in parts])
+        return _rebuilt(batch, [to_device(part, device, copy_of) for part in parts])
     if not isinstance(batch, _PLAIN) and callable(getattr(batch, "to", None)):
         return copy.copy(batch).to(device)  # such a `to` often works in place
     return batch

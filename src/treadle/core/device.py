@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from treadle.core.errors import ConfigError
+from treadle.core.ranks import ranks
 
 CPU = torch.device("cpu")
 
@@ -21,10 +22,11 @@ def choose_device(wanted: str | torch.device, model: nn.Module) -> torch.device:
     """Resolve a `device` argument. "auto" keeps a model that is off the CPU, or picks the best there is."""
     if wanted == "auto":
         if device_of(model) != CPU:
-            return device_of(model)
-        wanted = torch.accelerator.current_accelerator(check_available=True) or CPU
+            return _made_current(device_of(model))
+        best = torch.accelerator.current_accelerator(check_available=True)
+        wanted = CPU if best is None or (best.type == "mps" and ranks() > 1) else best.type
     try:
-        return torch.empty(0, device=wanted).device  # proves that it exists, and fills in its index
+        return _made_current(torch.empty(0, device=_of_this_rank(torch.device(wanted))).device)  # proves that it exists
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise ConfigError(
             f"device={wanted!r} cannot be used here: {str(error).splitlines()[0][:200]}\n"
@@ -32,8 +34,17 @@ def choose_device(wanted: str | torch.device, model: nn.Module) -> torch.device:
         ) from None
 
 
-def world_size() -> int:
-    """The number of ranks that this process is one of."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_world_size()
-    return int(os.environ.get("WORLD_SIZE", "1")) if torch.distributed.is_torchelastic_launched() else 1
+def _of_this_rank(device: torch.device) -> torch.device:
+    if ranks() == 1 or device.index is not None or device.type in ("cpu", "meta") or "LOCAL_RANK" not in os.environ:
+        return device
+    index, count = int(os.environ["LOCAL_RANK"]), torch.accelerator.device_count()
+    if index >= count > 0:
+        raise ConfigError(f'this machine has {count} accelerators for more ranks. Start fewer, or use device="cpu".')
+    return torch.device(device.type, index)
+
+
+def _made_current(device: torch.device) -> torch.device:
+    """Collectives run on the current device."""
+    if ranks() > 1 and device.type not in ("cpu", "meta"):
+        torch.accelerator.set_device_index(device)
+    return device

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from treadle.core.device import device_of
 from treadle.core.errors import CheckpointError, warn
+from treadle.core.shards import sharded_like
 
 Modes = list[tuple[nn.Module, bool]]
 
@@ -18,6 +19,11 @@ def unwrapped(model: nn.Module) -> nn.Module:
     while (name := _wrapped_child(model)) is not None:
         model = model.get_submodule(name)
     return model
+
+
+def without_ddp(model: nn.Module) -> nn.Module:
+    """What ranks call. The wrapper would hide the model's attributes, and Treadle adds up the gradients itself."""
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
 def bare_name(model: nn.Module, name: str) -> str:
@@ -49,6 +55,7 @@ def load_bare_state(model: nn.Module, state: Mapping[str, Any]) -> None:
     live = model.state_dict()
     names = {bare_name(model, name): name for name in live}
     renamed: Any = OrderedDict((names.get(name, name), value) for name, value in state.items())
+    renamed |= {name: sharded_like(live.get(name), value) for name, value in renamed.items()}
     renamed._metadata = getattr(live, "_metadata", {})
     try:
         model.load_state_dict(renamed)

@@ -18,7 +18,8 @@ from torch.utils.data import (
 )
 
 from treadle.core.batch import count_examples
-from treadle.core.errors import ConfigError, DataError, warn
+from treadle.core.errors import ConfigError, DataError, ResumeError, warn
+from treadle.core.ranks import Share, ranks
 from treadle.core.seeds import Stream, reseed
 from treadle.data.encoding import Encoding, encoding_of
 from treadle.data.fetch import Batches, Counted
@@ -27,7 +28,9 @@ from treadle.data.iterated import has_state
 from treadle.data.loader import WRAPPED_EPOCH, Loader, why_empty
 from treadle.data.order import generators_of, samplers_within
 from treadle.data.streamed import Streamed
-from treadle.data.twins import twin
+from treadle.data.twins import is_indexed, twin
+
+OF_EACH_RANK = "ranks"  # the key of a state in which each rank has a position of its own
 
 
 class Feed:
@@ -35,6 +38,8 @@ class Feed:
 
     A feed reseeds the global generators, and leaves preserving them to its caller.
     """
+
+    share, may_be_empty = Share(), False  # for several ranks
 
     def __init__(self, data: Any, name: str) -> None:
         self.data = data
@@ -92,17 +97,20 @@ class Feed:
             ended = not self._peeked
         if ended:
             self.close()
-            if self._taken == 0:
+            if self._taken == 0 and not self.may_be_empty:
                 raise DataError(why_empty(self.data, self.name))
         return window, ended
 
     def epoch(self, seed: int, *, pin: bool = False) -> Batches:
         """All of epoch 0, the same each time."""
+        return self._epoch(seed, pin, 1)
+
+    def _epoch(self, seed: int, pin: bool, at_a_time: int) -> Batches:
         states = [generator.get_state() for generator in self._generators]
         self.open(seed, 0, pin=pin)
         try:
             while self.is_open:
-                yield from self.take(1)[0]
+                yield from self.take(at_a_time)[0]
         finally:
             self.close()
             for generator, state in zip(self._generators, states, strict=True):
@@ -139,6 +147,8 @@ class Feed:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if OF_EACH_RANK in state:
+            raise not_on_other_ranks(self.name)
         self._resumed = state
 
     def _read(self, seed: int, epoch: int, start: int, ahead: int, pin: bool) -> Batches:
@@ -163,7 +173,7 @@ class Feed:
         return first
 
     def _replayed(self, seed: int, epoch: int, first: int, start: int) -> Batches:
-        scope, examples_in = contextvars.copy_context(), _counter(self.data)
+        scope, examples_in = contextvars.copy_context(), counter_for(self.data)
         scope.run(WRAPPED_EPOCH.set, epoch if self._stateful is None else None)
         batches = scope.run(iter, self.data)
         for number in itertools.count(first):
@@ -244,7 +254,7 @@ class LoaderFeed(Feed):
         state, self._resumed = self._resumed, None
         if state is not None and "own" in state:
             self._source.load_state_dict(state["own"])
-        length, batches = self.data._read(seed, epoch, start, ahead=ahead, pin=pin)
+        length, batches = self.data._read(seed, epoch, start, ahead=ahead, pin=pin, share=self.share)
         self.length = self.length if length is None else length
         return batches
 
@@ -257,9 +267,16 @@ def feed_for(data: Any, name: str) -> Feed:
             f"{name} has a DistributedSampler, which repeats examples to even out ranks and hides the rest "
             "from the Trainer. Use shuffle=True in its place: splitting batches is the Trainer's job."
         )
-    if length_of(data) == 0:
+    if length_of(data) == 0 and (ranks() == 1 or is_indexed(data)):  # another rank may have the batches
         raise ConfigError(why_empty(data, name))
     return LoaderFeed(data, name) if isinstance(data, Loader) else Feed(data, name)
+
+
+def not_on_other_ranks(name: str) -> ResumeError:
+    return ResumeError(
+        f"{name} gives each rank data of its own, and the run was saved on another number of ranks, so its position "
+        "does not carry over. Continue on as many ranks as before."
+    )
 
 
 def check_batches(data: Any, name: str) -> None:
@@ -284,7 +301,7 @@ def counted(data: Any) -> Iterator[Counted]:
     """An ordinary pass over any iterable of batches, with the counts that it knows."""
     if isinstance(data, Loader):
         return data._next_epoch()
-    examples_in = _counter(data)
+    examples_in = counter_for(data)
     return ((batch, examples_in(number, batch)) for number, batch in enumerate(data))
 
 
@@ -310,7 +327,7 @@ def _samplers(data: Any) -> list[Any]:
     return samplers_within(data.sampler if data.batch_sampler is None else data.batch_sampler)
 
 
-def _counter(data: Any) -> Callable[[int, Any], int]:
+def counter_for(data: Any) -> Callable[[int, Any], int]:
     """How to count a batch: from a stock DataLoader's arguments if they settle it, else by looking."""
     sampler = data.batch_sampler if isinstance(data, DataLoader) and data.in_order else None
     if type(sampler) is not BatchSampler or (examples := length_of(sampler.sampler)) is None:

@@ -1,6 +1,7 @@
 """Reading a dataset by index: any worker can make any batch."""
 
 import collections
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.data.fetch import NOWHERE, Batches, Counted
+from treadle.data.fetch import NOTHING, NOWHERE, Batches, Counted
 from treadle.data.order import Indices, Order
 from treadle.data.workers.child import Desk
 from treadle.data.workers.crew import Crew
@@ -39,10 +40,23 @@ class Indexed(Source):
     def read(self, order: Order, crew: Crew, seed: int, epoch: int, start: int) -> tuple[int | None, Batches]:
         length, indices = order.batches(seed, epoch, start)
         tasks = zip(itertools.repeat(seed), itertools.repeat(epoch), itertools.count(start), indices)
-        return length, crew.tuned(_fetched(crew, tasks, seed, epoch), length)
+        if (share := order.share).count == 1:
+            return length, crew.tuned(_fetched(crew, tasks, seed, epoch, 1), length)
+        every, some = itertools.tee(tasks)
+        own = _fetched(crew, (task for task in some if share.has(task[2])), seed, epoch, share.count)
+        return length, _spaced(
+            crew.tuned(own, length and length // share.count), (share.has(task[2]) for task in every)
+        )
 
 
-def _fetched(crew: Crew, tasks: Iterator[Task], seed: int, epoch: int) -> Batches:
+def _spaced(own: Batches, places: Iterator[bool]) -> Batches:
+    with contextlib.closing(own):
+        for is_own in places:
+            yield next(own) if is_own else NOTHING
+        yield from own  # no more, but the pass ends as a whole one
+
+
+def _fetched(crew: Crew, tasks: Iterator[Task], seed: int, epoch: int, stride: int) -> Batches:
     """In this process or in workers, whichever the count is at each moment."""
     fetch = crew.fetcher.fetch
     while True:
@@ -55,7 +69,7 @@ def _fetched(crew: Crew, tasks: Iterator[Task], seed: int, epoch: int) -> Batche
                 return
         asked: collections.deque[tuple[Task, Worker]] = collections.deque()
         try:
-            yield from _served(crew, tasks, asked, seed, epoch)
+            yield from _served(crew, tasks, asked, stride, seed, epoch)
         except Unsendable as error:
             crew.do_without(error)
             tasks = itertools.chain([task for task, _ in asked], tasks)
@@ -63,7 +77,9 @@ def _fetched(crew: Crew, tasks: Iterator[Task], seed: int, epoch: int) -> Batche
             return
 
 
-def _served(crew: Crew, tasks: Iterator[Task], asked: collections.deque[tuple[Task, Worker]], *key: int) -> Batches:
+def _served(
+    crew: Crew, tasks: Iterator[Task], asked: collections.deque[tuple[Task, Worker]], stride: int, *key: int
+) -> Batches:
     """Batches from workers, until the tasks run out or the count falls to 0."""
     batched = crew.fetcher.batched
 
@@ -76,7 +92,8 @@ def _served(crew: Crew, tasks: Iterator[Task], asked: collections.deque[tuple[Ta
             # As a list, rows are checked against the worker's copy of the dataset, which may be older than they are.
             task = seed, epoch, number, indices.tolist() if batched and type(indices) is np.ndarray else indices
             # With a fixed count, in strict turn as torch does, so that what worker_init_fn sets up repeats.
-            worker = min(pool.workers[:count], key=_backlog) if crew.wanted == "auto" else pool.workers[number % count]
+            in_turn = pool.workers[number // stride % count]
+            worker = min(pool.workers[:count], key=_backlog) if crew.wanted == "auto" else in_turn
             asked.append((task, worker))
             worker.send(functools.partial(_doing, number, task[3] if batched else [indices]), _fetch, *task)
 

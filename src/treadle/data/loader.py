@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from treadle.core.batch import pinned
 from treadle.core.errors import ConfigError, DataError, ResumeError, real_number, whole_number
+from treadle.core.ranks import Share
 from treadle.core.seeds import checked_seed, preserved_generators
 from treadle.data.arguments import check_functions, check_on_error, check_order, checked_context
 from treadle.data.fetch import Batches, Fetcher, is_something
@@ -24,11 +25,14 @@ from treadle.data.skips import Skipped, Skips
 from treadle.data.stream import is_stream
 from treadle.data.streamed import Streamed
 from treadle.data.workers.crew import Crew
+from treadle.data.workers.pinning import PinnedSlots
 from treadle.data.workers.pool import WorkerOptions
 
 # The run's epoch, while `fit` reads an iterable that may have Loaders inside, as `tqdm(loader)` has. Their own count of
 # epochs would not survive a resume, so each pass takes its seed from torch's generator, which `fit` has seeded.
 WRAPPED_EPOCH: ContextVar[int | None] = ContextVar("wrapped_epoch", default=None)
+
+_ALL = Share()
 
 
 class Loader:
@@ -223,22 +227,22 @@ class Loader:
                     yield item
 
     def _read(
-        self, seed: int, epoch: int, start: int, *, ahead: int = 0, pin: bool = False
+        self, seed: int, epoch: int, start: int, *, ahead: int = 0, pin: bool = False, share: Share = _ALL
     ) -> tuple[int | None, Batches]:
         """An epoch's length, if known, and its batches from `start` on. The position is left alone.
 
         Workers prefetch at least `ahead` batches. The global generators are the caller's to preserve.
         """
         crew = self._crew
-        crew.news.window = ahead
+        crew.news.window, crew.news.loans.pinned = ahead, PinnedSlots() if pin else None
         with preserved_generators():  # here first: the length may depend on it, and workers may share one epoch
             self._fetcher.announce(seed, epoch)
         self._fetcher.refresh()
-        length, batches = self._source.read(self._order, crew, seed, epoch, start)
+        length, batches = self._source.read(dataclasses.replace(self._order, share=share), crew, seed, epoch, start)
         if self._fetcher.skips:
             batches = self._skips.counting(batches, self._fetcher.skipped, whole=start == 0)
         if (pin or self.pin_memory) and torch.accelerator.is_available() and not torch.backends.mps.is_available():
-            batches = _pinned(batches, None if self.pin_memory else crew)
+            batches = _pinned(batches, None if self.pin_memory else crew, crew.news.loans.pinned)
         return length, batches
 
 
@@ -271,8 +275,8 @@ def _checked_workers(value: object) -> int | Literal["auto"]:
     return "auto" if value == "auto" else whole_number('num_workers, unless it is "auto",', value, least=0)
 
 
-def _pinned(batches: Batches, only_from: Crew | None) -> Batches:
-    with contextlib.closing(batches):
+def _pinned(batches: Batches, only_from: Crew | None, slots: PinnedSlots | None) -> Batches:
+    with contextlib.closing(slots or PinnedSlots()), contextlib.closing(batches):
         for batch, examples in batches:
             yield pinned(batch) if only_from is None or only_from.count else batch, examples
 

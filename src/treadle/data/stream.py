@@ -109,6 +109,15 @@ class Record(NamedTuple):
     value: Any
 
 
+class Unmade(NamedTuple):
+    """A batch as its records, with the key that it is to be made under."""
+
+    records: Sequence[Record]
+    seed: int
+    epoch: int
+    number: int
+
+
 class Cursor(NamedTuple):
     """How far a lane has come. It shuffles one block of records at a time, so a few numbers say which are left."""
 
@@ -146,9 +155,12 @@ class Lane:
 
     def batch(self, records: Sequence[Record]) -> Counted:
         """The lane's next batch, made of these records."""
+        return batch_of(self.fetcher, *self.unmade(records))
+
+    def unmade(self, records: Sequence[Record]) -> Unmade:
         number = self.cursor.batches
         self.cursor = self.cursor._replace(batches=number + 1)
-        return batch_of(self.fetcher, records, self._seed, self.lap[1], number)
+        return Unmade(records, self._seed, self.lap[1], number)
 
     def _open_block(self, count: int) -> bool:
         size = self.stream.buffer if self.stream.shuffle else count

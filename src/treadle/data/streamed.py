@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import functools
 import itertools
 import pickle
@@ -13,16 +14,24 @@ from torch.utils.data import get_worker_info
 
 from treadle.core.errors import note
 from treadle.data import stream as streams
-from treadle.data.fetch import Batches, Counted
+from treadle.data.fetch import NOTHING, Batches, Counted
 from treadle.data.indexed import Source
 from treadle.data.order import Order
-from treadle.data.stream import Cursor, Lane, Lap, Record, Stream
+from treadle.data.stream import Cursor, Lane, Lap, Record, Stream, Unmade
 from treadle.data.workers.child import Desk
 from treadle.data.workers.crew import Crew
 from treadle.data.workers.pickling import Unsendable, dumps
 from treadle.data.workers.pool import Pool
 
 Tag = tuple[int, int, int]  # a record without its value
+
+
+class Form(enum.Enum):
+    """In which a lane is asked for its next records."""
+
+    BATCH = enum.auto()
+    UNMADE = enum.auto()  # as a batch that is likely another rank's, and so not worth transforming
+    RECORDS = enum.auto()
 
 
 @dataclass
@@ -67,7 +76,7 @@ class Streamed(Source):
 class _Epoch:
     def __init__(self, order: Order, crew: Crew, seed: int, epoch: int, at: Progress) -> None:
         self.stream, self.size, self.drop_last = order.dataset, order.batch_size or 1, order.drop_last
-        self.crew, self.seed, self.epoch, self.at = crew, seed, epoch, at
+        self.crew, self.seed, self.epoch, self.at, self.share = crew, seed, epoch, at, order.share
         self.doing = functools.partial(streams.doing, self.stream.shards)
         self.held: dict[Tag, Record] = {}  # the loose records, but for those of an earlier process
         self.opened: set[int] = set()  # lanes that are at their cursor in the worker that has them
@@ -110,7 +119,7 @@ class _Epoch:
             self.opened.clear()
             for lane in range(self.stream.lanes):  # the new lap first fills up what the last left over
                 if 0 < len(at.loose) < self.size:
-                    self._ask(pool, lane, self.size - len(at.loose), as_batch=False)
+                    self._ask(pool, lane, self.size - len(at.loose), Form.RECORDS)
                     self._answer(pool, lane, self.size - len(at.loose))
             if len(at.loose) == self.size:
                 yield self._gathered(pool)
@@ -123,26 +132,32 @@ class _Epoch:
         turns = itertools.islice(itertools.cycle(range(len(cursors))), min(behind)[1], None)
         asked: collections.deque[int] = collections.deque()
 
-        def ask() -> None:
+        def ask(is_waiting: bool = False) -> None:
             while len(asked) < self.crew.depth(len(pool.workers)) and any(cursors):
                 if cursors[lane := next(turns)] is not None:
-                    self._ask(pool, lane, self.size, as_batch=True)
+                    # Whose batch it will be is a guess, as a lane that was asked before it may end.
+                    is_own = self.share.has(self.at.given + len(asked) + is_waiting)
+                    self._ask(pool, lane, self.size, Form.BATCH if is_own else Form.UNMADE)
                     asked.append(lane)
 
         ask()
         while asked:
             item = self._answer(pool, asked.popleft(), self.size)
-            ask()
+            ask(item is not None)
             if item is not None:
                 yield item
 
-    def _ask(self, pool: Pool, lane: int, count: int, *, as_batch: bool) -> None:
+    def _ask(self, pool: Pool, lane: int, count: int, form: Form) -> None:
         cursor = None if lane in self.opened else self.at.cursors[lane]
-        pool[lane].send(self.doing, _take, (self.seed, self.epoch, self.at.lap), lane, cursor, count, as_batch)
+        pool[lane].send(self.doing, _take, (self.seed, self.epoch, self.at.lap), lane, cursor, count, form)
         self.opened.add(lane)
 
     def _answer(self, pool: Pool, lane: int, count: int) -> Counted | None:
         item, records, cursor = pool[lane].receive()
+        if isinstance(item, Unmade):
+            item = streams.batch_of(self.crew.fetcher, *item) if self.share.has(self.at.given) else NOTHING
+        elif item is not None and not self.share.has(self.at.given):
+            item = NOTHING
         self.at.cursors[lane] = cursor if item or len(records) == count else None
         self.at.loose += [record[:3] for record in records]
         self.held |= {record[:3]: record for record in records if isinstance(record, Record)}
@@ -151,28 +166,36 @@ class _Epoch:
 
     def _gathered(self, pool: Pool) -> Counted:
         at, tags = self.at, self.at.loose[: self.size]
-        pool[0].send(self.doing, _gather, self.seed, self.epoch, at.given, {tag: self.held.get(tag) for tag in tags})
-        item: Counted = pool[0].receive()
+        item, records = NOTHING, {tag: self.held.get(tag) for tag in tags}
+        if self.share.has(at.given):
+            pool[0].send(self.doing, _gather, self.seed, self.epoch, at.given, records)
+            item = pool[0].receive()
         del at.loose[: self.size]
         self.held = {tag: self.held[tag] for tag in at.loose if tag in self.held}
         return item
 
 
-def _take(desk: Desk, lap: Lap, number: int, cursor: Cursor | None, count: int, as_batch: bool) -> tuple[Any, ...]:
+def _take(desk: Desk, lap: Lap, number: int, cursor: Cursor | None, count: int, form: Form) -> tuple[Any, ...]:
     """A lane's next batch, or else its records, and its cursor after them."""
     desk.fetcher.announce(*lap[:2])
     if cursor is not None:
         desk.readers[number] = Lane(desk.fetcher, lap, number, cursor)
     lane = desk.readers[number]
     records = lane.take(count)
-    if as_batch and len(records) == count:
-        return lane.batch(records), [], lane.cursor
+    if form is not Form.RECORDS and len(records) == count:
+        is_left = form is Form.UNMADE and _can_be_sent(records)
+        return lane.unmade(records) if is_left else lane.batch(records), [], lane.cursor
+    # Those that cannot be sent, as a database's rows, are read again where they are needed.
+    return None, records if _can_be_sent(records) else [record[:3] for record in records], lane.cursor
+
+
+def _can_be_sent(records: list[Record]) -> bool:
     try:
         if get_worker_info() is not None:
             pickle.loads(dumps(records))
-    except Exception:  # as a database's rows. They are read again where they are needed
-        return None, [record[:3] for record in records], lane.cursor
-    return None, records, lane.cursor
+    except Exception:
+        return False
+    return True
 
 
 def _gather(desk: Desk, seed: int, epoch: int, number: int, records: dict[Tag, Any]) -> Counted:

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from treadle.core.batch import fields_of
+from treadle.core.digests import digest
 from treadle.data.files.images import ImageFolder
 from treadle.data.twins import arguments_of
-from treadle.diagnose.digests import digest
 from treadle.diagnose.samples import MOST_EXAMPLES, Sample
 from treadle.training.mistakes.finding import Finding
 from treadle.training.mistakes.loaders import is_in_order, leak

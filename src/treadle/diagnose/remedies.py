@@ -7,6 +7,7 @@ import inspect
 import io
 import itertools
 import math
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from treadle.core.batch import leaves_of
+from treadle.core.digests import digest
 from treadle.core.errors import TreadleError
 from treadle.data.augment import RandomCrop, RandomFlip
 from treadle.data.fetch import Counted
@@ -25,14 +27,13 @@ from treadle.data.files.packing import pack
 from treadle.data.loader import Loader
 from treadle.data.twins import arguments_of, has_twin, is_indexed, twin, workers_of
 from treadle.data.workers.machine import usable_cores
-from treadle.diagnose.digests import digest
 from treadle.diagnose.samples import Sample
 from treadle.diagnose.timing import Pace, Stepping, Timed, clock, like, pace_of, step_parts
 from treadle.diagnose.trial import Trial
 
 _WORTH_IT = 1.1  # the least speed-up to advise, as timings are noisy
 _MOST_WORKERS = 32
-_PACKED_BATCHES = 4
+_PACKED_BATCHES, _ROUNDS = 4, 3
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Remedies:
 
     def _own_loader(self) -> Iterator[Remedy]:
         if not isinstance(self.data, Loader):
-            speedup = self._speedup(twin(self.data))
+            speedup = self._speedup(twin(self.data), self._batches())
             yield Remedy("loader", speedup, True, "Use treadle.Loader in place of DataLoader, with the same arguments.")
 
     def _less_reading(self) -> Iterator[Remedy]:
@@ -130,8 +131,7 @@ class Remedies:
                 on_error=arguments_of(self.data).get("on_error", "raise"),
                 progress=False,
             )
-            pace = pace_of(twin(self.data, dataset=packed, num_workers=0, **order), self.stepping, self.seconds)
-            speedup = self._before() / self.pace.examples / (pace.period / pace.examples)
+            speedup = self._speedup(twin(self.data, dataset=packed, num_workers=0, **order), None)
             yield Remedy("packing", speedup, True, "Read each example once, with treadle.data.pack(dataset, path).")
 
     def _fused(self) -> Iterator[Remedy]:
@@ -152,16 +152,25 @@ class Remedies:
 
     def _tried(self, name: str, text: str, **changes: Any) -> Iterator[Remedy]:
         with contextlib.suppress(TreadleError):  # such as a dataset that workers cannot have
-            yield Remedy(name, self._speedup(like(self.data, **changes)), True, text)
+            yield Remedy(name, self._speedup(like(self.data, **changes), self._batches()), True, text)
 
-    def _speedup(self, data: Any) -> float:
-        return self._before() / pace_of(data, self.stepping, self.seconds).over(self.trial.run.plan.train.length)
+    def _speedup(self, data: Any, batches: int | None) -> float:
+        """Taking turns with the job as it is, since a machine's speed drifts. An epoch has so many `batches`."""
+
+        def seconds(data: Any, batches: int | None) -> float:
+            pace = pace_of(data, self.stepping, self.seconds / 2)
+            return pace.over(batches) / pace.examples
+
+        return statistics.median(seconds(self.data, self._batches()) / seconds(data, batches) for _ in range(_ROUNDS))
+
+    def _batches(self) -> int | None:
+        return self.trial.run.plan.train.length
 
     def _load(self) -> float:
         return sum(self.parts.get(part, 0) for part in ("read", "collate", "batch_transform"))
 
     def _before(self) -> float:
-        return self.pace.over(self.trial.run.plan.train.length)
+        return self.pace.over(self._batches())
 
     def _with_reading(self, read: float) -> float:
         """The speed-up if reading a batch took this long."""

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Dataset
 
+from treadle.core.digests import digest
 from treadle.data.iterated import has_state
 from treadle.data.loader import Loader
 from treadle.data.order import samplers_within
 from treadle.data.twins import has_twin
-from treadle.diagnose.digests import digest
 
 
 class Snapshot:

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from treadle.core import seeds
+from treadle.core.digests import digest, digests_by_name
 from treadle.core.modules import bare_name, bare_state
 from treadle.data.fingerprint import length_of
 from treadle.data.holdings import holdings_of, state_of
 from treadle.data.twins import has_twin, workers_of
-from treadle.diagnose.digests import digest, digests_by_name
 from treadle.diagnose.timing import like
 from treadle.training.job import Job
 from treadle.training.objective import Objective, Output

@@ -94,7 +94,7 @@ def pace_of(data: Any, stepping: Stepping | None, seconds: float) -> Pace:
     size = 1 if stepping is None else stepping.trial.learner.accumulate
     pin = stepping is not None and stepping.trial.device.type == "cuda"
     is_short = feed.length is not None and feed.length < 2 * workers + 2  # so that start-up cannot be told apart
-    count, examples, spent, waited, a_round = 0, 0, 0.0, 0.0, max(workers, size)
+    count, leading, examples, spent, waited, a_round = 0, 0, 0, 0.0, 0.0, max(workers, size)
     with contextlib.closing(feed), closing_workers(data):
         while count < _FEWEST or spent + sum(starts[1:]) < seconds:
             asked, taken = clock(), 0
@@ -107,17 +107,21 @@ def pace_of(data: Any, stepping: Stepping | None, seconds: float) -> Pace:
                     stepping(window[0])
                 used, asked = clock() - asked, clock()
                 if workers and not is_short and (taken <= workers or not feed.is_open):
-                    starts[-1] += wait  # the last has the workers' ending in it
+                    starts[-1] += used  # the last has the workers' ending in it
+                    leading += len(window)
                 else:
                     count, examples = count + len(window), examples + sum(max(item[1], 1) for item in window)
                     spent, waited = spent + used, waited + wait
             is_short = is_short or not count
+        asked = clock()
+        feed.close()
+        starts[-1] += clock() - asked
         began = clock()
         if stepping is not None:
             stepping.finish()
         period = (spent + clock() - began) / count
-    is_once = is_short or getattr(data, "persistent_workers", False)
-    startup = 0.0 if is_once else max(statistics.median(starts) - workers * waited / count, 0)
+    is_once = is_short or not workers or getattr(data, "persistent_workers", False)
+    startup = 0.0 if is_once else max(sum(starts) - leading * period, 0) / len(starts)
     return Pace(period, waited / count, startup, examples / count)
 
 
@@ -140,9 +144,9 @@ class Timed(Update):
         self._lap("forward")
         return result
 
-    def _finish_gradients(self, correction: float) -> Skip | None:
+    def _finish_gradients(self, total: float, unit: float) -> Skip | None:
         self._lap("backward")
-        return super()._finish_gradients(correction)
+        return super()._finish_gradients(total, unit)
 
     def _lap(self, part: str) -> None:
         synchronize(self._device)

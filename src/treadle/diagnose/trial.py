@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from treadle.core.device import world_size
 from treadle.core.errors import ConfigError, NonFiniteError, notes_to
+from treadle.core.ranks import ranks
 from treadle.core.seeds import preserved_generators
 from treadle.data.fetch import Counted
 from treadle.data.holdings import holdings_of, kept
@@ -123,7 +123,7 @@ def check_job(job: object, tool: str) -> None:
     if not isinstance(job, Job):
         hint = "Call the function, as in build()." if callable(job) else "Make one: treadle.Job(trainer, train, valid)."
         raise ConfigError(f"{tool} takes a treadle.Job, but got a {type(job).__name__}. {hint}")
-    if job.trainer._loop is not None or world_size() > 1:
+    if job.trainer._loop is not None or ranks() > 1:
         raise ConfigError(f"{tool} cannot run during fit, or on several ranks. Call it beforehand, in one process.")
 
 

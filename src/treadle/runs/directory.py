@@ -133,6 +133,10 @@ class RunDirectory:
             return False
         return (best.get("step"), best.get("score")) == (step, score)
 
+    def newest(self) -> str:
+        """The name of the newest checkpoint that this machine sees, if any."""
+        return max((path.name for path in self._checkpoints()), default="")
+
     def _checkpoints(self) -> list[Path]:
         """From oldest to newest."""
         names = os.listdir(self._folder) if self._folder.is_dir() else []

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from treadle.core.ranks import ranks
 from treadle.core.version import __version__
 
 
@@ -23,6 +24,7 @@ def environment(device: torch.device) -> dict[str, Any]:
         },
         "device": str(device),
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
+        "ranks": ranks(),
         "threads": torch.get_num_threads(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
     }

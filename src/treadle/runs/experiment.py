@@ -15,7 +15,7 @@ import torch
 
 from treadle.core.errors import ConfigError, ResumeError
 
-_MAY_CHANGE = ("epochs", "steps", "num_workers")
+_MAY_CHANGE = ("epochs", "steps", "num_workers", "accumulate")  # the last is compared elsewhere, times the ranks
 # Under these, a name on one side only is a difference. Elsewhere it comes of another version of torch or
 # of Treadle, which describes more or less.
 _CLOSED = ("config.", "model.", "loss_fn.")

@@ -4,6 +4,7 @@ Torch saves much that it then refuses to load, so this is checked when saving.
 """
 
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from treadle.core.errors import CheckpointError
+from treadle.core.shards import is_sharded
 
 _AS_THEY_ARE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
 
-def portable(state: Any, where: str = "", *, move: bool = True) -> Any:
+def _on_cpu(tensor: Tensor) -> Tensor:
+    is_part = tensor.layout == torch.strided and tensor.untyped_storage().nbytes() > tensor.nbytes
+    return tensor.to("cpu", copy=is_part)  # saving a view would write all its storage
+
+
+def portable(state: Any, where: str = "", *, move: Callable[[Tensor], Tensor] | None = _on_cpu) -> Any:
     """`state` with its tensors on the CPU, or an error naming the first key that would not load.
 
-    With `move=False` it only checks, and copies no tensor.
+    `move` gives what stands for a tensor. With None it only checks, and copies no tensor.
     """
     moved: dict[object, Tensor] = {}
 
@@ -27,9 +34,11 @@ def portable(state: Any, where: str = "", *, move: bool = True) -> Any:
         if kind in _AS_THEY_ARE:
             return value
         if kind is Tensor or kind is nn.Parameter:
-            return _on_cpu(value, moved) if move else value
-        if kind in (nn.UninitializedParameter, nn.UninitializedBuffer) and not move:
+            return value if move is None else _once(move, value.detach(), moved)
+        if kind in (nn.UninitializedParameter, nn.UninitializedBuffer) and move is None:
             return value  # a lazy layer has real tensors by the first save
+        if is_sharded(value) and move is None:
+            return value
         if isinstance(value, np.number | np.bool_):  # as a schedule written with np.cos gives
             return value.item()
         if kind in (list, tuple, set):
@@ -47,12 +56,11 @@ def portable(state: Any, where: str = "", *, move: bool = True) -> Any:
     return convert(state, where)
 
 
-def _on_cpu(tensor: Tensor, moved: dict[object, Tensor]) -> Tensor:
-    tensor = tensor.detach()
+def _once(move: Callable[[Tensor], Tensor], tensor: Tensor, moved: dict[object, Tensor]) -> Tensor:
+    """Tied weights are written once."""
     if tensor.layout != torch.strided or tensor.numel() == 0:
-        return tensor.cpu()
+        return tensor.to("cpu", copy=True)
     identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-    if identity not in moved:  # tied weights are written once
-        is_part = tensor.untyped_storage().nbytes() > tensor.nbytes  # saving a view writes all its storage
-        moved[identity] = tensor.to("cpu", copy=is_part)
+    if identity not in moved:
+        moved[identity] = move(tensor)
     return moved[identity]

@@ -40,6 +40,13 @@ class Progress:
         """Give the terminal back."""
 
 
+class Silence(Progress):
+    """For all ranks but the first."""
+
+    def say(self, line: str) -> None:
+        pass
+
+
 class Lines(Progress):
     """A line for each row of the history, and one now and then between them."""
 
@@ -131,8 +138,10 @@ class Bar(Lines):
             self._live.stop()
 
 
-def progress_for(wanted: bool) -> Progress:
+def progress_for(wanted: bool, rank: int = 0) -> Progress:
     """The display that suits standard output."""
+    if rank:
+        return Silence()
     if not wanted:
         return Progress()
     return Bar() if _shows(sys.stdout) and os.environ.get("TERM") != "dumb" else Lines()

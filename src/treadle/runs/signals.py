@@ -34,11 +34,6 @@ class Signals:
             theirs(self.received, None)
         raise KeyboardInterrupt if self.received == signal.SIGINT else SystemExit(128 + self.received)
 
-    def check(self) -> None:
-        """Raise Interrupted if a signal has come."""
-        if self.received is not None:
-            raise Interrupted
-
     def _note(self, number: int, _: FrameType | None) -> None:
         if os.getpid() != self._process:  # a forked child inherited this handler
             if number == signal.SIGTERM:

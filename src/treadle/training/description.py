@@ -34,7 +34,7 @@ def describe(run: Run) -> Description:
         "seed": run.seeds.run,
         "model": _shapes(update.model),
         "loss_fn": {} if is_torchs_module(loss := learner.modules.get("loss_fn")) or loss is None else _shapes(loss),
-        "accumulate": learner.accumulate,
+        "accumulate": learner.window,
         "precision": learner.precision,
         "clip_norm": update.clip_norm,
         "ema": None if update.average is None else update.average.decay,

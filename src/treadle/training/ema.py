@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.core.modules import bare_name
+from treadle.core.shards import local, sharded_like
 
 
 class Average:
@@ -45,8 +46,8 @@ class Average:
     @torch.no_grad()
     def update(self) -> None:
         self._adopt()
-        if averages := list(self._averages.values()):
-            live = [p.to(average.dtype) for p, average in zip(self._live.values(), averages, strict=True)]
+        if averages := list(map(local, self._averages.values())):
+            live = [local(p).to(average.dtype) for p, average in zip(self._live.values(), averages, strict=True)]
             torch._foreach_lerp_(averages, live, 1 - self.decay)
 
     @contextlib.contextmanager
@@ -68,8 +69,8 @@ class Average:
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self.reset()
-        devices = {bare_name(self.model, name): p.device for name, p in self.model.named_parameters()}
-        self._averages = {name: average.to(devices[name], copy=True) for name, average in state.items()}
+        live = {bare_name(self.model, name): p for name, p in self.model.named_parameters()}
+        self._averages = {k: sharded_like(live[k], each.to(live[k].device, copy=True)) for k, each in state.items()}
         self.start()
 
     def _adopt(self) -> None:

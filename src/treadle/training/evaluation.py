@@ -2,6 +2,8 @@
 
 import contextlib
 import inspect
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,24 +13,35 @@ from torch import Tensor, nn
 
 from treadle.core.batch import join, map_tensors
 from treadle.core.errors import ConfigError
-from treadle.core.modules import eval_mode
+from treadle.core.modules import eval_mode, without_ddp
+from treadle.core.ranks import Ranks
 from treadle.core.seeds import Stream, reseed
-from treadle.data.fetch import Counted, is_something
+from treadle.core.shards import reshard
+from treadle.data.fetch import NOTHING, Counted, is_something
 from treadle.metrics import Accuracy
 from treadle.training.means import Means, Reading, read_off_device, reading_of
 from treadle.training.objective import LossObjective, Objective, Output
+from treadle.training.scoring import Scoring
+from treadle.training.stand_ins import or_stand_in
 
 _MOST_UNREAD = 1000  # batches whose losses may wait on the device
+_BETWEEN_MEETINGS = 8  # batches of each rank
 
 
 class Evaluator:
     """Runs an objective in eval mode and without gradients. `modules` are the model, then any loss module."""
 
     def __init__(
-        self, modules: Sequence[nn.Module], objective: Objective, metrics: Mapping[str, Any] | None = None
+        self,
+        modules: Sequence[nn.Module],
+        objective: Objective,
+        metrics: Mapping[str, Any] | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         self.modules = modules
         self.objective = objective
+        self.ranks = ranks or Ranks()
+        self._model = modules[0] if self.ranks.count == 1 else without_ddp(modules[0])
         self.metrics = _checked(metrics)
         self._fed = [metric for metric in self.metrics.values() if not hasattr(metric, "from_loss")]
         for metric in self._fed:
@@ -41,44 +54,73 @@ class Evaluator:
         self, batches: Iterable[Counted], seed: int | None = None, tick: Callable[[], None] = lambda: None
     ) -> dict[str, float]:
         """The weighted means of the loss and the logs, and the metrics. `tick` runs after each batch."""
-        means, readings = Means(), list[Reading]()
+        means, readings, scoring = Means(), list[Reading](), self._scoring()
 
         def settle() -> None:
             read_off_device(readings)
             means.add(readings)
             readings.clear()
 
-        with self._evaluating():
-            for metric in self._fed:
-                metric.reset()
-            for batch, examples in _seeded(batches, seed):
-                output, count = self.objective(self.modules[0], batch, examples)
-                readings.append(reading_of(output, count, self.objective.summed))
-                self._feed_metrics(output, count)
+        with self._evaluating(), scoring.begun():
+            for turn, (number, item) in enumerate(self._turns(batches, seed), 1):
+                if is_something(item):
+                    output, count = self.objective(self._model, *item)
+                    readings.append(reading_of(output, count, self.objective.summed))
+                    self._feed_metrics(scoring, number, output, count)
                 if len(readings) == _MOST_UNREAD:
                     settle()
+                if turn % _BETWEEN_MEETINGS == 0:
+                    scoring.catch_up()
                 tick()
             settle()
-            return self._with_metrics(means.values())
+            scoring.finish()
+            return self._with_metrics(Means.of_all(self.ranks.gather(means)).values())
 
     def predict(self, batches: Iterable[Counted], seed: int, order: Sequence[int] | None) -> Any:
         """The predictions for all batches, joined on the CPU and rearranged by `order`."""
-        outputs, counts = [], []
+        own = []
         with self._evaluating():
-            for batch, examples in _seeded(batches, seed):
-                preds = self.objective.predict(self.modules[0], batch, examples)
-                # Copied, since a view would keep its batch alive, and a model may reuse its output.
-                outputs.append(map_tensors(lambda tensor: _widened(tensor).to("cpu", copy=True), preds))
-                counts.append(examples)
+            for number, item in self._turns(batches, seed, self.objective.predict):
+                if is_something(item):
+                    preds = self.objective.predict(self._model, *item)
+                    # Copied, since a view would keep its batch alive, and a model may reuse its output.
+                    own.append((number, map_tensors(lambda t: _widened(t).to("cpu", copy=True), preds), item[1]))
+        every = sorted(itertools.chain.from_iterable(self.ranks.gather(own)), key=operator.itemgetter(0))
+        outputs, counts = [output for _, output, _ in every], [count for *_, count in every]
         return join(outputs, counts, order if order is not None and len(order) == sum(counts) else None)
+
+    def _turns(
+        self, batches: Iterable[Counted], seed: int | None, call: Callable[..., Any] | None = None
+    ) -> Iterator[tuple[int, Counted]]:
+        """This rank's batch, seeded, for each round of the ranks. It may be NOTHING."""
+        share, batches = self.ranks.share, iter(batches)
+        for first in itertools.count(0, share.count):
+            if not (items := list(itertools.islice(batches, share.count))):
+                return
+            number, item = first + share.rank, items[share.rank] if share.rank < len(items) else NOTHING
+            if seed is not None:
+                reseed(seed, Stream.EVALUATE, 0, number)
+            if is_something(stand_in := or_stand_in(item, self.ranks)) and not is_something(item):
+                (call or self.objective)(self._model, *stand_in)
+            yield number, item
+
+    def _scoring(self) -> Scoring:
+        if self.ranks.count == 1:
+            return Scoring(self._fed)
+        from treadle.training.ranks.scoring import SharedScoring
+
+        return SharedScoring(self._fed, self.ranks, self.objective.device)
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
         # Not inference_mode: a tensor that a model caches under it would break later training.
         with eval_mode(*self.modules), torch.no_grad():
-            yield
+            try:
+                yield
+            finally:
+                reshard(self.modules[0])
 
-    def _feed_metrics(self, output: Output, count: float) -> None:
+    def _feed_metrics(self, scoring: Scoring, number: int, output: Output, count: float) -> None:
         if not self._fed or (output.preds is None and count == 0):
             return
         if output.preds is None:
@@ -86,9 +128,7 @@ class Evaluator:
                 "metrics need predictions, and the step function gave none. "
                 "Return treadle.Output(loss, preds=..., targets=...) from it, or from an eval_step."
             )
-        preds = map_tensors(_widened, output.preds)
-        for metric in self._fed:
-            metric.update(preds, output.targets)
+        scoring.add(number, map_tensors(_widened, output.preds), output.targets)
 
     def _with_metrics(self, results: dict[str, float]) -> dict[str, float]:
         for name, metric in self.metrics.items():
@@ -103,14 +143,6 @@ class Evaluator:
                     raise ConfigError(f'"{column}" names a metric and also a log or a metric. Rename one.')
                 results[column] = number
         return results
-
-
-def _seeded(batches: Iterable[Counted], seed: int | None) -> Iterator[Counted]:
-    for number, item in enumerate(batches):
-        if seed is not None:
-            reseed(seed, Stream.EVALUATE, 0, number)
-        if is_something(item):
-            yield item
 
 
 def _widened(tensor: Tensor) -> Tensor:

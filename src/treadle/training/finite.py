@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from treadle.core.errors import NonFiniteError
+from treadle.core.shards import is_sharded, local
 
 _REMEDY = (
     "Look for NaNs in the data and for a log, root or division at zero; lower the learning rate, or set "
@@ -22,7 +24,19 @@ def non_finite(what: str) -> NonFiniteError:
 def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
     """The norm of all gradients together, as `clip_grad_norm_` computes it, with sparse ones too."""
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    return nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+    norm = nn.utils.get_total_norm(
+        [g.coalesce().values() if g.is_sparse else g for g in gradients if not is_sharded(g)]
+    )
+    if sharded := list(filter(is_sharded, gradients)):
+        spread: Any = nn.utils.get_total_norm(sharded)
+        return torch.hypot(whole := spread.full_tensor(), norm.to(whole))
+    return norm
+
+
+def clip(parameters: list[Tensor], most: float, norm: Tensor) -> None:
+    """Scale the gradients down to a norm of `most`. Torch takes sharded and whole ones only apart."""
+    for kind in {is_sharded(parameter) for parameter in parameters}:
+        nn.utils.clip_grads_with_norm_([p for p in parameters if is_sharded(p) is kind], most, norm)
 
 
 class Watch:
@@ -64,12 +78,12 @@ class Watch:
 
 def _non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
     tensors = [
-        (name, tensor.detach())
+        (name, local(tensor).detach())
         for name, tensor in named
         if not nn.parameter.is_lazy(tensor)
         and tensor.dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16)
         and tensor.layout == torch.strided
-        and tensor.numel()
+        and local(tensor).numel()
         and not tensor.is_meta
     ]
     if not tensors:

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
-from treadle.core.errors import CheckpointError
+from treadle.core.errors import CheckpointError, ResumeError
+from treadle.core.shards import gathered
 from treadle.data import encoding
 from treadle.runs.directory import RunDirectory
 from treadle.runs.environment import environment, git_state
 from treadle.runs.experiment import Change, flattened
 from treadle.runs.portable import portable
 from treadle.runs.progress import Progress
+from treadle.runs.saver import Saver
 from treadle.training.description import describe
 from treadle.training.resume import check_schedule, resume
 from treadle.training.run import Run
@@ -39,14 +41,20 @@ class Keeper:
         """Add a line to the log."""
 
     def save(self) -> None:
-        """Write a checkpoint, unless the last one is up to date."""
+        """Start to write a checkpoint, unless the last one is up to date."""
+
+    def check(self) -> None:
+        """Raise if a save has failed in the background."""
+
+    def wait(self) -> None:
+        """Until the last save is durable."""
 
     def finish(self, status: str) -> None:
         """Record how the run ended."""
 
 
 class DirectoryKeeper(Keeper):
-    """Keeps a run in `run_dir`."""
+    """Keeps a run in `run_dir`. Of several ranks, all take part in a save, and the first alone touches the files."""
 
     can_resume = True
 
@@ -54,24 +62,30 @@ class DirectoryKeeper(Keeper):
         super().__init__(run)
         assert run.plan.run_dir is not None
         self.directory = RunDirectory(run.plan.run_dir.absolute(), run.plan.keep_checkpoints)
-        self._description = describe(run)
+        self._ranks, self._saver = run.learner.ranks, Saver()
+        self._description = self._ranks.firsts(describe(run))
         self._environment = environment(run.learner.device)
         self._saved_at: object = None
         self._saved_best: object = None
-        portable({**run.learner.state_dict(), "callbacks": run.callbacks.state_dict()}, move=False)
+        portable({**run.learner.state_dict(), "callbacks": run.callbacks.state_dict()}, move=None)
 
     @contextlib.contextmanager
     def opened(self, progress: Progress, seed_is_declared: bool) -> Iterator[None]:
-        with self.directory.owned():
+        with contextlib.nullcontext() if self._ranks.rank else self.directory.owned():
             self._open(progress, seed_is_declared)
             try:
                 yield
             except BaseException as error:
+                with contextlib.suppress(CheckpointError):  # the first failure is the one to report
+                    self._saver.wait()
                 self.finish("failed" if isinstance(error, Exception) else "interrupted")
                 raise
+            finally:
+                self._saver.close()
 
     def log(self, record: Mapping[str, Any]) -> None:
-        self.directory.log(record)
+        if not self._ranks.rank:
+            self.directory.log(record)
 
     def save(self) -> None:
         run = self.run
@@ -79,49 +93,85 @@ class DirectoryKeeper(Keeper):
             return
         with run.meter.paused():
             run.check_weights()
-            state = run.state_dict() | {"experiment": self._description, "environment": self._environment}
-            _share_unchanged(run.best, state)
-            self.directory.save(run.position.step, state)
-            self._save_best()  # second, so that best.pt is never ahead of the checkpoint that can remake it
-            self._note(self._standing())
+            self._ranks.meet()  # as the weights may be spoilt on one alone
+            state = gathered(run.state_dict(), keep=not self._ranks.rank)
+            if not self._ranks.rank:
+                self._start_writing(state | {"experiment": self._description, "environment": self._environment})
         self._saved_at, self.due = self._place(), time.perf_counter() + run.plan.save_seconds
+
+    def check(self) -> None:
+        if self._saver.failure is not None:
+            self._saver.wait()
+
+    def wait(self) -> None:
+        self._saver.wait()
+        self._ranks.meet()
 
     def finish(self, status: str) -> None:
         self._note({"status": status})
 
+    def _start_writing(self, state: dict[str, Any]) -> None:
+        step, best, standing = self.run.position.step, self.run.best, self._standing()
+        state = self._saver.snapshot(state | {"best": None}) | {"best": state["best"]}  # which is a copy already
+
+        def write() -> None:
+            _share_unchanged(best, state)
+            self.directory.save(step, state)
+            self._save_best(best)  # second, so that best.pt is never ahead of the checkpoint that can remake it
+            self._note(standing)
+
+        self._saver.start(write)
+
     def _note(self, changes: Mapping[str, Any]) -> None:
         """Update run.json. It is for people, and not worth ending a run for, as when one has it open on Windows."""
-        with contextlib.suppress(CheckpointError):
-            self.directory.update_record(changes)
+        if not self._ranks.rank:
+            with contextlib.suppress(CheckpointError):
+                self.directory.update_record(changes)
 
     def _open(self, progress: Progress, seed_is_declared: bool) -> None:
-        run, directory = self.run, self.directory
-        state = directory.latest()
-        record = {"status": "running", "config": run.plan.config, **self._environment, "git": git_state()}
+        run, directory, changes = self.run, self.directory, list[Change]()
+        state = self._latest()
         if state is None:
             check_schedule(run)
             if directory.record:
                 progress.say(f"{run.plan.run_dir} ended before its first checkpoint. Starting from step 0.")
-            directory.begin(-1, record | {"seed": run.seeds.run})
         else:
             if not seed_is_declared:
                 self._description["seed"] = state["experiment"]["seed"]
             changes = resume(run, self._description, state)
             progress.say(self._greeting(changes, state["environment"]))
-            record |= {"seed": run.seeds.run, **self._standing()}
-            self._saved_at = self._place()
+            self._saved_at = None if changes and not run.is_over else self._place()
             if run.is_over:  # nothing will be trained, so the record stays that of what made the run
-                self._description, record = state["experiment"], {} if directory.record else record
-            elif changes:
-                accepted = [{"step": run.position.step, **change._asdict()} for change in changes]
-                record["changes"], self._saved_at = [*directory.record.get("changes", []), *accepted], None
-            directory.begin(run.position.step, record)
+                self._description = state["experiment"]
+        if not self._ranks.rank:
+            self._begin(changes, is_resumed=state is not None)
+        self.due = time.perf_counter() + run.plan.save_seconds
+
+    def _latest(self) -> dict[str, Any] | None:
+        """Rank 0's checkpoint. The other machines need not see its directory."""
+        newest = self._ranks.gather(self.directory.newest())
+        if max(newest) > newest[0]:
+            raise ResumeError(
+                f"rank {newest.index(max(newest))} finds {max(newest)} in {self.run.plan.run_dir}, and rank 0, which "
+                "keeps the run, does not. Put run_dir where all machines share it, or copy it to that of rank 0."
+            )
+        return self._ranks.firsts(None if self._ranks.rank else self.directory.latest())
+
+    def _begin(self, changes: list[Change], *, is_resumed: bool) -> None:
+        run, directory = self.run, self.directory
+        record = {"status": "running", "config": run.plan.config, **self._environment, "git": git_state()}
+        record |= {"seed": run.seeds.run, **(self._standing() if is_resumed else {})}
+        if is_resumed and run.is_over:
+            record = {} if directory.record else record
+        elif changes:
+            accepted = [{"step": run.position.step, **change._asdict()} for change in changes]
+            record["changes"] = [*directory.record.get("changes", []), *accepted]
+        directory.begin(run.position.step if is_resumed else -1, record)
         if run.best is not None and directory.holds_best(run.best["step"], run.best["score"]):
             self._saved_best = run.best
-        self._save_best()
-        if run.plan.train.encoding is not None and not (state is not None and run.is_over and changes):
+        self._save_best(run.best)
+        if run.plan.train.encoding is not None and not (run.is_over and changes):
             directory.save_json(encoding.FILE, run.plan.train.encoding)
-        self.due = time.perf_counter() + run.plan.save_seconds
 
     def _greeting(self, changes: list[Change], before: Mapping[str, Any]) -> str:
         run, path = self.run, self.run.plan.run_dir
@@ -138,10 +188,10 @@ class DirectoryKeeper(Keeper):
             line += f" Rounding may differ: {', '.join(moved)}."
         return line
 
-    def _save_best(self) -> None:
-        if self.run.best is not None and self.run.best is not self._saved_best:
-            self.directory.save_best(self.run.best)
-            self._saved_best = self.run.best
+    def _save_best(self, best: dict[str, Any] | None) -> None:
+        if best is not None and best is not self._saved_best:
+            self.directory.save_best(best)
+            self._saved_best = best
 
     def _standing(self) -> dict[str, Any]:
         at, best = self.run.position, self.run.best
@@ -163,7 +213,7 @@ def _share_unchanged(best: Mapping[str, Any] | None, state: dict[str, Any]) -> N
     for name, live in state["model"].items():
         kept = best["model"].get(name)
         if type(live) is type(kept) is torch.Tensor and live.layout == torch.strided and live.dtype == kept.dtype:
-            state["model"][name] = kept if _same_bits(live.cpu(), kept) else live
+            state["model"][name] = kept if _same_bits(live, kept) else live
 
 
 def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -1,7 +1,8 @@
 """The Trainer's arguments, checked and on their device: everything that learns, and its state."""
 
 import contextlib
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from treadle.core.device import choose_device
 from treadle.core.errors import ConfigError, one_of, real_number, whole_number
 from treadle.core.modules import bare_name, bare_state, load_bare_state, start_training, warn_of_idle_dropout
+from treadle.core.ranks import Ranks, ranks
+from treadle.core.shards import gathered
 from treadle.training.best import snapshot
 from treadle.training.ema import Average
 from treadle.training.evaluation import Evaluator
@@ -53,6 +56,7 @@ class Learner:
         clip_norm: float | None = None,
         ema: float | None = None,
         on_nonfinite: str = "raise",
+        on_ranks: bool = False,
     ) -> None:
         one_of("precision", precision, list(PRECISIONS))
         one_of("on_nonfinite", on_nonfinite, ("raise", "skip"))
@@ -66,9 +70,11 @@ class Learner:
         self.device = choose_device(device, model)
         self.precision = precision
         self.accumulate = whole_number("accumulate", accumulate)
+        self.ranks, make_update = _joined(self.device) if on_ranks else (Ranks(), Update)
+        self.window = self.accumulate * self.ranks.count  # the batches of one step
         training, evaluating = self._objectives(loss_fn, step, eval_step)
-        self.evaluator = Evaluator(list(self.modules.values()), evaluating, metrics)
-        self.update = Update(
+        self.evaluator = Evaluator(list(self.modules.values()), evaluating, metrics, self.ranks)
+        self.update = make_update(
             model,
             optimizer,
             training,
@@ -95,12 +101,33 @@ class Learner:
         optimizer = self.update.optimizer
         refuse_strangers(optimizer, self.modules.values())
         self.enter_training_mode()
-        warn_of_idle_dropout(self.update.model)
+        if not self.ranks.rank:
+            warn_of_idle_dropout(self.update.model)
         fit_state(optimizer)
         self.update.watch = Watch(list(self.modules.values()))
         self.update.forget_readings()
         if self.update.average is not None:
             self.update.average.start()
+
+    @contextlib.contextmanager
+    def on_all_ranks(self) -> Iterator[None]:
+        """The context of `fit`, `evaluate` and `predict`."""
+        if ranks() != self.ranks.count:
+            raise ConfigError("the number of ranks has changed. Make the Trainer after init_process_group.")
+        if self.ranks.count == 1:
+            yield
+            return
+        from treadle.training.ranks.models import shared
+
+        with self.ranks.together(), shared(self.modules.values(), self.ranks):
+            yield
+
+    def share_buffers(self) -> None:
+        """Give all ranks the buffers that would be saved."""
+        if self.ranks.count > 1:
+            from treadle.training.ranks.models import share_buffers
+
+            share_buffers(self.modules.values(), self.ranks)
 
     def enter_training_mode(self) -> None:
         for module in self.modules.values():
@@ -113,7 +140,7 @@ class Learner:
     def weights(self) -> dict[str, Any]:
         """A copy, on the CPU, of the weights that count."""
         with self.averaged():
-            return {name: snapshot(bare_state(module)) for name, module in self.modules.items()}
+            return {name: snapshot(gathered(bare_state(module))) for name, module in self.modules.items()}
 
     def load_weights(self, state: Mapping[str, Any]) -> None:
         """Load what `weights` or `state_dict` gave. Any average is of other weights, so it is dropped."""
@@ -170,6 +197,14 @@ class Learner:
                 "(inputs, targets), or step(model, batch) for anything else."
             )
         return training, training if eval_step is None else of("eval_step", eval_step)
+
+
+def _joined(device: torch.device) -> tuple[Ranks, Callable[..., Update]]:
+    from treadle.training.ranks.joined import Joined
+    from treadle.training.ranks.update import SharedUpdate
+
+    joined = Joined(device)
+    return joined, functools.partial(SharedUpdate, ranks=joined)
 
 
 def modules_of(model: object, loss_fn: object) -> dict[str, nn.Module]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from treadle.core.errors import DataError, NonFiniteError, warn
 from treadle.core.modules import modes_of, set_modes, unwrapped
+from treadle.core.shards import sharded_parts
 from treadle.data.fetch import Counted
 from treadle.runs.history import add_row
 from treadle.runs.progress import Progress, duration
@@ -21,6 +22,7 @@ from treadle.training.mistakes.finding import Finding, warn_of
 from treadle.training.mistakes.loaders import loader_findings
 from treadle.training.mistakes.lookout import Lookout
 from treadle.training.mistakes.rates import rate_findings
+from treadle.training.requests import Requests
 from treadle.training.run import Run
 from treadle.training.starvation import Starvation
 from treadle.training.update import Key, Skip
@@ -37,18 +39,21 @@ class Loop:
     """
 
     def __init__(self, run: Run, keeper: Keeper, progress: Progress, signals: Signals) -> None:
-        self.run, self.keeper, self.progress, self.signals = run, keeper, progress, signals
+        self.run, self.keeper, self.progress, self.ranks = run, keeper, progress, run.learner.ranks
         self.plan, self.at, self.update, self.meter = run.plan, run.position, run.learner.update, run.meter
-        self.stop_requested = False
+        self.requests = Requests(signals, keeper, self.ranks)
         self._seed = run.seeds.staged(run.seeds.run)
         self._pin = run.learner.device.type == "cuda"
         self._last_skip: Skip | None = None
         self._root, self._modes = unwrapped(self.update.model), modes_of(self.update.model)
-        self._next_due = math.inf  # by the clock
+        self._next_due = -math.inf  # by the clock
         self._shown: dict[str, Any] = {}
+        self._sharded = sharded_parts(self.update.model)
         self._usage = Usage(run.learner.device)
         self._starvation = Starvation(run, self._usage)
-        self._step: Callable[[list[Counted], int, Key], Skip | None] = self.update if self.at.step else self._first_step
+        self._step: Callable[[list[Counted], int, Key], Skip | None] = (
+            self.update if self.at.step or self.ranks.rank else self._first_step
+        )
 
     def train(self) -> None:
         """Train until the run is over, or is told to stop."""
@@ -65,8 +70,8 @@ class Loop:
 
     def _advance(self) -> bool:
         """Take the next window of batches, and make a step with it. Returns whether that was all that happened."""
-        if self.signals.received is not None:
-            raise Interrupted
+        self.requests.check()
+        self.keeper.check()
         at = self.at
         window, epoch_ended = self._take()
         stepped = False
@@ -75,7 +80,7 @@ class Loop:
             try:
                 skip = self._step(window, at.step + 1, key)
             except Exception as error:
-                advise_on_memory(error, window[0][1], self.run.learner.accumulate)
+                advise_on_memory(error, max(examples for _, examples in window), self.run.learner.accumulate)
                 raise
             at.batch += len(window)
             if stepped := skip is None:
@@ -86,7 +91,7 @@ class Loop:
             self._end_epoch(row_is_current=not window or self.plan.validate_every is not None)
         if stepped and self.run.callbacks.hooks["on_step"]:
             self._call("on_step", self._place() | {"lr": self.update.lr})
-        return stepped and not (epoch_ended or self.stop_requested) and time.perf_counter() < self._next_due
+        return stepped and not (epoch_ended or self.requests.stop) and time.perf_counter() < self._next_due
 
     def _first_step(self, window: list[Counted], step: int, key: Key) -> Skip | None:
         """The run's first update, with an eye on it for known mistakes."""
@@ -108,7 +113,7 @@ class Loop:
         log_due = is_new and at.step % plan.log_every == 0
         row_due = self._row_is_scheduled()
         # With a directory, `stop` is a pause, and must leave no row that an unbroken run would lack.
-        is_over, stopping = self.run.is_over, self.stop_requested
+        is_over, stopping = self.run.is_over, self.requests.stop
         ending = is_over or (stopping and not self.keeper.can_resume)
         has_row = row_due or (ending and at.step > self.run.last_row("step"))
         if log_due or has_row:
@@ -118,14 +123,15 @@ class Loop:
         at.logged = at.step
 
         now = time.perf_counter()
-        if has_row or now >= self.keeper.due or (is_new and plan.save_steps and at.step % plan.save_steps == 0):
+        if has_row or self.requests.save or (is_new and plan.save_steps and at.step % plan.save_steps == 0):
             self.keeper.save()
         if now >= self.progress.due:
             self._show()
         if now >= self._starvation.due:
             self._starvation.look()
-        self._next_due = min(self.keeper.due, self.progress.due, self._starvation.due)
-        if self.stop_requested and not stopping:  # a callback asked just now, so a closing row may be due
+        if self.ranks.count == 1:  # several have clocks of their own, so they look after every step
+            self._next_due = min(self.keeper.due, self.progress.due, self._starvation.due)
+        if self.requests.stop and not stopping:  # a callback asked just now, so a closing row may be due
             return self._report()
         return not (is_over or stopping or (has_row and self.run.stopped_early))
 
@@ -136,14 +142,14 @@ class Loop:
         return min(interval - step % interval for interval in intervals if interval)
 
     def _take(self) -> tuple[list[Counted], bool]:
-        feed, size, began = self.plan.train, self.run.learner.accumulate, time.perf_counter()
+        feed, size, began = self.plan.train, self.run.learner.window, time.perf_counter()
         try:
             if not feed.is_open:
                 seed = self.run.seeds.staged(self.run.seeds.train)
-                feed.open(seed, self.at.epoch, self.at.batch, ahead=size, pin=self._pin)
+                feed.open(seed, self.at.epoch, self.at.batch, ahead=self.run.learner.accumulate, pin=self._pin)
             window, ended = feed.take(size)
         except Exception:
-            if feed.survives_failure:
+            if feed.survives_failure and self.ranks.count == 1:  # others are in the middle of the step
                 self._save_before_failing()
             raise
         self.meter.waited += time.perf_counter() - began
@@ -154,7 +160,7 @@ class Loop:
     def _end_epoch(self, row_is_current: bool) -> None:
         at = self.at
         # The fp16 scale needs some tries to settle, and an epoch may be a single window.
-        all_idle = at.idle >= math.ceil(at.batch / self.run.learner.accumulate) and (at.idle > 1 or at.step == 0)
+        all_idle = at.idle >= math.ceil(at.batch / self.run.learner.window) and (at.idle > 1 or at.step == 0)
         if all_idle and self._last_skip not in (None, Skip.OVERFLOW):
             raise self._stuck()
         at.epoch, at.batch = at.epoch + 1, 0
@@ -188,15 +194,16 @@ class Loop:
         run, scores = self.run, dict[str, float]()
 
         def tick() -> None:
-            self.signals.check()
+            self.requests.check()
             if time.perf_counter() >= self.progress.due:
                 self.progress.show(self._shown | self._place(), "validating")
 
         run.check_weights()
+        run.learner.share_buffers()
         try:
-            with self.meter.paused(), run.learner.averaged():
+            with self.ranks.together(), self.meter.paused(), run.learner.averaged():
                 for prefix, feed in self.plan.valid.items():
-                    self.signals.check()
+                    self.requests.check()
                     with contextlib.closing(feed.epoch(run.seeds.valid[prefix], pin=self._pin)) as batches:
                         results = run.learner.evaluator.evaluate(batches, run.seeds.run, tick)
                     scores |= {prefix + name: value for name, value in results.items()}
@@ -244,17 +251,20 @@ class Loop:
 
     def _save_before_failing(self) -> None:
         """Loading or validating failed, which leaves training's state whole: keep the work done so far."""
-        self.signals.check()  # the signal also reached workers, and is the real cause
+        self.requests.check()  # the signal also reached workers, and is the real cause
         with contextlib.suppress(Exception):  # the first failure is the one to report
             self.keeper.save()
+            self.keeper.wait()
 
     def _finish(self, steps: int, seconds: float) -> None:
         run, at = self.run, self.at
         self.meter.settle()
+        run.learner.share_buffers()
         self.keeper.save()
+        self.keeper.wait()
         status = "stopped early" if run.stopped_early else "finished" if run.is_over else "stopped"
-        if self.signals.received is not None:
-            status = "interrupted"
+        if self.requests.signal is not None:
+            status, self.requests.signals.received = "interrupted", self.requests.signal
             saved = f" Saved in {self.plan.run_dir}; run it again to continue." * self.keeper.can_resume
             self.progress.say(f"Interrupted at step {at.step}.{saved}")
         else:
@@ -283,7 +293,9 @@ class Loop:
             self.progress.close()
 
     def _show(self) -> None:
-        if self.run.learner.device.type == "cpu":  # elsewhere, losses are read at log points only
+        if (
+            self.run.learner.device.type == "cpu" and self.ranks.count == 1
+        ):  # otherwise, losses are read at log points only
             self.meter.settle()
             if self.meter.line.examples:
                 self._shown = self._measured(self.meter.line, {})
@@ -303,3 +315,7 @@ class Loop:
         self.run.callbacks.call(hook, record, self._seed)
         if was_training and not self._root.training and hook != "on_end":  # it called model.eval(), to draw samples
             set_modes(self._modes)
+        if self.run.callbacks.hooks[hook]:
+            for part in self._sharded:  # in case it ran the model
+                part.reshard()
+            self.ranks.meet()  # one of them may have asked to stop

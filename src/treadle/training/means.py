@@ -53,6 +53,13 @@ class Means:
     def __init__(self, sums: Mapping[str, Iterable[float]] | None = None) -> None:
         self.sums = {name: list(pair) for name, pair in (sums or {}).items()}  # name: [total, count]
 
+    @classmethod
+    def of_all(cls, parts: Iterable["Means"]) -> "Means":
+        whole = cls()
+        for name, pair in (item for part in parts for item in part.sums.items()):
+            whole.sums[name] = [a + b for a, b in zip(whole.sums.get(name, (0.0, 0.0)), pair, strict=True)]
+        return whole
+
     def add(self, readings: Iterable[Reading]) -> None:
         for reading in readings:
             for name, value in reading.terms.items():

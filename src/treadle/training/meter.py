@@ -1,11 +1,14 @@
 """What training has measured since the last log line, and since the last row of the history."""
 
 import contextlib
+import itertools
+import operator
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from treadle.core.ranks import Ranks
 from treadle.training.means import Means
 from treadle.training.update import Update
 
@@ -34,7 +37,8 @@ class Stretch:
 class Meter:
     """Two stretches, fed alike. The loop adds to `examples` and `waited`; the clock runs unless paused."""
 
-    def __init__(self, update: Update) -> None:
+    def __init__(self, update: Update, ranks: Ranks | None = None) -> None:
+        self._ranks = ranks or Ranks()
         self.line, self.row = Stretch(), Stretch()
         self.examples, self.waited = 0, 0.0
         self._update, self._settled = update, Stretch()
@@ -48,12 +52,18 @@ class Meter:
         readings = self._update.take_readings()
         seconds = time.perf_counter() - self._since
         self._since += seconds
+        self._settled.seconds += seconds
+        self._settled.waited += self.waited
+        of_each, examples, waits, times = zip(
+            *self._ranks.gather((readings, self.examples, self.waited, seconds)), strict=True
+        )
+        # By step, so that sums round alike wherever the settling falls.
+        readings = sorted(itertools.chain.from_iterable(of_each), key=operator.attrgetter("step"))
         for stretch in (self.line, self.row):
             stretch.means.add(readings)
-        for stretch in (self.line, self.row, self._settled):
-            stretch.examples += self.examples
-            stretch.waited += self.waited
-            stretch.seconds += seconds
+            stretch.examples += sum(examples)
+            stretch.waited += max(waits)
+            stretch.seconds += max(times)
         self.examples, self.waited = 0, 0.0
 
     def totals(self) -> tuple[float, float]:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.core.batch import to_device
 from treadle.core.errors import ConfigError
+from treadle.core.transfer import transfer_to
 from treadle.training.losses import KnownLoss
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -48,7 +48,7 @@ class Objective:
     def __init__(self, function: Callable[[Any, Any], Any], device: torch.device, precision: str = "fp32") -> None:
         self.function = function
         self.device = device
-        self._dtype = PRECISIONS[precision]
+        self._dtype, self._moved = PRECISIONS[precision], transfer_to(device)
 
     def __call__(self, model: nn.Module, batch: Any, examples: int) -> tuple[Output, float]:
         """The step's output, and its count as a number."""
@@ -84,7 +84,7 @@ class Objective:
         return preds
 
     def _forward(self, model: nn.Module, batch: Any, examples: int) -> tuple[Output, float]:
-        output = self.function(model, to_device(batch, self.device))
+        output = self.function(model, self._moved(batch, self.device))
         if not isinstance(output, Output):
             return Output(_checked_loss(output)), examples
         if output.loss is not None:
@@ -107,12 +107,12 @@ class LossObjective(Objective):
         elif isinstance(batch, list | tuple):
             raise _not_a_pair(batch)
         with self.precision():
-            return model(to_device(batch, self.device))
+            return model(self._moved(batch, self.device))
 
     def _forward(self, model: nn.Module, batch: Any, examples: int) -> tuple[Output, float]:
         if not isinstance(batch, (list, tuple)) or len(batch) != 2:
             raise _not_a_pair(batch)
-        inputs, targets = to_device(batch[0], self.device), to_device(batch[1], self.device)
+        inputs, targets = self._moved(batch[0], self.device), self._moved(batch[1], self.device)
         preds = model(inputs)
         output = Output(_checked_loss(self.function(preds, targets)), None, preds, targets)
         # From the targets as they were loaded: reading them on an accelerator would wait for it.

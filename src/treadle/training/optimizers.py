@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from treadle.core.errors import ConfigError
+from treadle.core.shards import is_sharded, reshard, sharded_like, sharded_parts
 
 
 def check_optimizer(optimizer: object, modules: Collection[nn.Module], precision: str) -> None:
@@ -28,6 +29,7 @@ def check_optimizer(optimizer: object, modules: Collection[nn.Module], precision
             "step, which Treadle does not give. Use a first-order optimizer."
         )
     parameters = parameters_of(optimizer)
+    _refuse_outdated(optimizer, modules)
     if len(_strangers(optimizer, modules)) == len(parameters):
         raise ConfigError("optimizer has none of this model's parameters. Build it from model.parameters().")
     if precision == "fp16" and any(p.dtype == torch.float16 and p.requires_grad for p in parameters):
@@ -36,6 +38,7 @@ def check_optimizer(optimizer: object, modules: Collection[nn.Module], precision
 
 def refuse_strangers(optimizer: Optimizer, modules: Collection[nn.Module]) -> None:
     """Refuse an optimizer that trains something which no checkpoint or best model would hold."""
+    _refuse_outdated(optimizer, modules)
     if strangers := _strangers(optimizer, modules):
         raise ConfigError(
             f"optimizer has parameters that belong to neither the model nor loss_fn ({len(strangers)} of them), so "
@@ -68,9 +71,12 @@ def group_names(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> list[
 
 def load_optimizer(optimizer: Optimizer, state: dict[str, Any], *, keep_dtypes: bool) -> None:
     """Load a `state_dict`. Torch casts all state to its parameter's dtype; `keep_dtypes` undoes that."""
+    numbers = [number for group in state["param_groups"] for number in group["params"]]
+    for number, parameter in zip(numbers, parameters_of(optimizer), strict=False):
+        if is_sharded(parameter) and number in state["state"]:
+            state["state"][number] = {k: sharded_like(parameter, each) for k, each in state["state"][number].items()}
     optimizer.load_state_dict(state)
     optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler's next step warns
-    numbers = [number for group in state["param_groups"] for number in group["params"]]
     for number, parameter in zip(numbers, parameters_of(optimizer), strict=True) if keep_dtypes else ():
         for name, saved in state["state"].get(number, {}).items():
             live = optimizer.state[parameter].get(name)
@@ -96,6 +102,17 @@ def _misfits(optimizer: Optimizer) -> list[tuple[Tensor, dict[str, Any], str]]:
         if isinstance(value, Tensor) and value.layout == torch.strided and value.shape == parameter.shape
         if (value.device, value.stride()) != (parameter.device, parameter.stride())
     ]
+
+
+def _refuse_outdated(optimizer: Optimizer, modules: Collection[nn.Module]) -> None:
+    if any(map(sharded_parts, modules)):
+        for module in modules:
+            reshard(module)
+        if _strangers(optimizer, modules):
+            raise ConfigError(
+                "optimizer was built before fully_shard, which replaced the parameters, so it would update nothing. "
+                "Shard the model first, then build the optimizer."
+            )
 
 
 def _strangers(optimizer: Optimizer, modules: Collection[nn.Module]) -> list[Tensor]:

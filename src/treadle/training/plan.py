@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle.core.errors import ConfigError, whole_number
+from treadle.core.ranks import Ranks
+from treadle.data.divided import divided
 from treadle.data.encoding import check_agreement
 from treadle.data.feed import Feed, feed_for
 from treadle.runs.experiment import plain
@@ -102,6 +104,11 @@ class Plan:
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
         self.best = best if self.valid else None
         self.monitor = (best and best.monitor) or f"{next(iter(self.valid), 'valid_')}loss"
+
+    def divide(self, ranks: Ranks) -> None:
+        """Give each rank its share of the batches."""
+        self.train = divided(self.train, ranks)
+        self.valid = {prefix: divided(feed, ranks) for prefix, feed in self.valid.items()}
 
 
 def _validation_feeds(valid: Any) -> dict[str, Feed]:

@@ -14,6 +14,8 @@ from treadle.training.description import Description, setting_name
 from treadle.training.optimizers import group_names
 from treadle.training.run import Run
 
+STEPS_OF_A_RUN = "epochs * ceil(len(train) / (accumulate * treadle.ranks()))"
+
 
 def resume(run: Run, description: Description, state: dict[str, Any]) -> list[Change]:
     """Load a checkpoint into the run, or refuse it. Returns the changes, all of which the user accepted."""
@@ -46,7 +48,8 @@ def check_schedule(run: Run, done: int | None = None) -> None:
         return
     if schedule.fails_at_end():
         raise ConfigError(message)
-    warn("schedule-length", message)
+    if not run.learner.ranks.rank:
+        warn("schedule-length", message)
 
 
 def short_schedule(run: Run, done: int) -> str | None:
@@ -58,7 +61,7 @@ def short_schedule(run: Run, done: int) -> str | None:
     return (
         f"scheduler: the {type(schedule.scheduler).__name__} ends {overrun} {schedule.unit}{'s' * (overrun > 1)} "
         f"before the run does. Give it the run's length in {schedule.unit}s"
-        + (", which is epochs * ceil(len(train) / accumulate)." if schedule.unit == "step" else ".")
+        + (f", which is {STEPS_OF_A_RUN}." if schedule.unit == "step" else ".")
     )
 
 

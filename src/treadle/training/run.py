@@ -40,10 +40,10 @@ class Run:
         self.plan = plan
         self.callbacks = callbacks
         valid = {prefix: feed.seed_or(seed) for prefix, feed in plan.valid.items()}
-        self.seeds = Seeds(seed, plan.train.seed_or(seed), valid, stage)
+        self.seeds = learner.ranks.firsts(Seeds(seed, plan.train.seed_or(seed), valid, stage))
         self.position = Position()
         self.history = History()
-        self.meter = Meter(learner.update)
+        self.meter = Meter(learner.update, learner.ranks)
         self.tracker = None if plan.best is None else BestTracker(plan.best, plan.monitor)
         self._check_monitor()
 
@@ -66,7 +66,7 @@ class Run:
 
     def left(self) -> dict[str, int | None]:
         """The steps and the epochs to come, where known."""
-        return self.plan.budget.left(self.position, self.plan.train.length, self.learner.accumulate)
+        return self.plan.budget.left(self.position, self.plan.train.length, self.learner.window)
 
     def check_weights(self) -> None:
         """Raise if a weight is no longer finite, which a finite loss does not rule out."""

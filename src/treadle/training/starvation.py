@@ -33,7 +33,7 @@ class Starvation:
 
     def __init__(self, run: Run, usage: Usage) -> None:
         self.run, self.usage = run, usage
-        self.due = time.perf_counter() + _STRETCH
+        self.due = math.inf if run.learner.ranks.rank else time.perf_counter() + _STRETCH
         self._marks: list[Mark] = []
 
     def look(self) -> None:

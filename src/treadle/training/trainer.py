@@ -9,9 +9,10 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from treadle.core.device import world_size
 from treadle.core.errors import ConfigError, notes_to
+from treadle.core.ranks import ranks
 from treadle.core.seeds import declared_seed, preserved_generators
+from treadle.data.divided import divided
 from treadle.data.encoding import Encoding, check_agreement
 from treadle.data.feed import check_batches, feed_for, for_prediction
 from treadle.data.fetch import Counted
@@ -85,6 +86,7 @@ class Trainer:
             clip_norm=clip_norm,
             ema=ema,
             on_nonfinite=on_nonfinite,
+            on_ranks=ranks() > 1,
         )
         refuse_strangers(optimizer, self._learner.modules.values())
         self._progress = progress
@@ -145,45 +147,41 @@ class Trainer:
         """
         if self._loop is not None:
             raise ConfigError("fit is already running on this Trainer. Call it again once it has returned.")
-        if world_size() > 1:
-            raise ConfigError(
-                f"fit trains in one process, and this is one of {world_size()} ranks, which would each train "
-                "on all the data. Start the script with python in place of torchrun."
+        learner = self._learner
+        with Signals() as signals, preserved_generators(), learner.on_all_ranks():
+            plan = Plan(
+                train,
+                valid,
+                epochs=epochs,
+                steps=steps,
+                run_dir=run_dir,
+                config=config,
+                validate_every=validate_every,
+                save_every=save_every,
+                log_every=log_every,
+                best=best,
+                keep_checkpoints=keep_checkpoints,
+                accept_changes=accept_changes,
             )
-        plan = Plan(
-            train,
-            valid,
-            epochs=epochs,
-            steps=steps,
-            run_dir=run_dir,
-            config=config,
-            validate_every=validate_every,
-            save_every=save_every,
-            log_every=log_every,
-            best=best,
-            keep_checkpoints=keep_checkpoints,
-            accept_changes=accept_changes,
-        )
-        if self._declared_seed is None and (late := declared_seed()) is not None:
-            self._seed = self._declared_seed = late
-        run = Run(self._learner, plan, self._callbacks, self._seed, self._runs)
-        keeper, progress = keeper_for(run), progress_for(self._progress)
-        with (
-            Signals() as signals,
-            preserved_generators(),
-            notes_to(progress.summary),
-            self._learning(run),
-            keeper.opened(progress, self._declared_seed is not None),
-        ):
-            self._seed, self._history, self._encoding = run.seeds.run, run.history, plan.train.encoding
-            self._loop = Loop(run, keeper, progress, signals)
-            self._loop.train()
+            plan.divide(learner.ranks)
+            if self._declared_seed is None and (late := declared_seed()) is not None:
+                self._seed = self._declared_seed = late
+            run = Run(learner, plan, self._callbacks, self._seed, self._runs)
+            keeper, progress = keeper_for(run), progress_for(self._progress, learner.ranks.rank)
+            with (
+                notes_to(progress.summary),
+                self._learning(run),
+                keeper.opened(progress, self._declared_seed is not None),
+            ):
+                self._seed, self._history, self._encoding = run.seeds.run, run.history, plan.train.encoding
+                self._loop = Loop(run, keeper, progress, signals)
+                self._loop.train()
         return run.history
 
     def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:
         """The loss, the logs and the metrics on `loader`, as validation computes them."""
-        with self._reading(loader, labels=True) as batches:
-            return self._learner.evaluator.evaluate(batches, self._seed)
+        with self._reading(loader, labels=True) as (batches, seed):
+            return self._learner.evaluator.evaluate(batches, seed)
 
     def predict(self, loader: Iterable[Any]) -> Any:
         """The model's outputs for `loader`, joined in dataset order, on the CPU.
@@ -192,8 +190,8 @@ class Trainer:
         """
         check_batches(loader, "loader")
         loader, order = for_prediction(loader)
-        with self._reading(loader, labels=False) as batches:
-            return self._learner.evaluator.predict(batches, self._seed, order)
+        with self._reading(loader, labels=False) as (batches, seed):
+            return self._learner.evaluator.predict(batches, seed, self._learner.ranks.firsts(order))
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """A context in which the model has the averaged weights of `ema`, to sample from or to save."""
@@ -202,7 +200,7 @@ class Trainer:
     def stop(self) -> None:
         """Make `fit` return after the present step. With a `run_dir`, a later `fit` continues from there."""
         if self._loop is not None:
-            self._loop.stop_requested = True
+            self._loop.requests.ask_to_stop()
 
     @contextlib.contextmanager
     def _learning(self, run: Run) -> Iterator[None]:
@@ -220,9 +218,12 @@ class Trainer:
                 learner.update.average.finish()
 
     @contextlib.contextmanager
-    def _reading(self, loader: Iterable[Any], *, labels: bool) -> Iterator[Iterator[Counted]]:
-        feed = feed_for(loader, "loader")
-        check_agreement(self._encoding, feed.encoding, "loader", labels=labels)
-        batches = feed.epoch(feed.seed_or(self._seed), pin=self.device.type == "cuda")
-        with preserved_generators(), self._learner.averaged(), contextlib.closing(batches):
-            yield batches
+    def _reading(self, loader: Iterable[Any], *, labels: bool) -> Iterator[tuple[Iterator[Counted], int]]:
+        learner = self._learner
+        with preserved_generators(), learner.on_all_ranks(), learner.averaged():
+            feed = feed_for(loader, "loader")
+            check_agreement(self._encoding, feed.encoding, "loader", labels=labels)
+            feed = divided(feed, learner.ranks)
+            seed, own = learner.ranks.firsts((self._seed, feed.seed_or(self._seed)))
+            with contextlib.closing(feed.epoch(own, pin=self.device.type == "cuda")) as batches:
+                yield batches, seed

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from treadle.core.errors import ConfigError
 from treadle.core.seeds import Stream, reseed
+from treadle.core.shards import local
 from treadle.data.fetch import Counted
 from treadle.training.ema import Average
-from treadle.training.finite import Watch, gradient_norm, non_finite
+from treadle.training.finite import Watch, clip, gradient_norm, non_finite
 from treadle.training.means import Reading, read_off_device, reading_of
 from treadle.training.objective import Objective, Output
 from treadle.training.optimizers import parameters_of
@@ -67,7 +68,7 @@ class Update:
     def __call__(self, window: Sequence[Counted], step: int, key: Key | None = None) -> Skip | None:
         """Make step number `step`, or say why not. Without a key, the global generators run on as they are."""
         readings: list[Reading] = []
-        total = expected = 0.0
+        total = unit = 0.0
         if self.skip_nonfinite and self.watch:
             self.watch.keep_buffers()
 
@@ -86,14 +87,11 @@ class Update:
             if not self._is_sound(reading):
                 return self._skip(Skip.NON_FINITE)
             total += count
-            if len(window) > 1 and not self.objective.summed:
-                # Later counts are not known yet. Weigh by a guess at their sum, and correct it below.
-                expected = expected or count / max(examples, 1) * sum(max(n, 1) for _, n in window[number:])
-                loss = loss * (count / expected)
-            (loss if self.scaler is None else self.scaler.scale(loss)).backward()
-        if total == 0:
-            return self._skip(Skip.EMPTY)
-        skip = self._finish_gradients(expected / total if expected else 1.0)
+            if not self.objective.summed:
+                unit = unit or self._unit(count, window[number:])
+                loss = loss if count == unit else loss * (count / unit)
+            self._backward(loss, unit)
+        skip = self._finish_gradients(total, unit)
         if skip is None or skip is Skip.OVERFLOW:  # an overflow leaves the losses themselves sound
             self._readings += readings
         if skip is not None:
@@ -129,6 +127,16 @@ class Update:
     def _forward(self, batch: Any, examples: int) -> tuple[Output, float]:
         return self.objective(self.model, batch, examples)
 
+    def _unit(self, count: float, rest: Sequence[Counted]) -> float:
+        """What a window's losses are divided by. Later counts are not known yet, so it is a guess at their sum."""
+        return count if len(rest) == 1 else count / max(rest[0][1], 1) * sum(max(n, 1) for _, n in rest)
+
+    def _backward(self, loss: Tensor, unit: float) -> None:
+        (loss if self.scaler is None else self.scaler.scale(loss)).backward()
+
+    def _spoilt_buffers(self) -> bool:
+        return bool(self.skip_nonfinite and self.watch and self.watch.first_spoilt(parameters=False))
+
     def _is_sound(self, reading: Reading) -> bool:
         """Whether to go on with a loss. One still on the device is judged later, by `take_readings`."""
         loss = reading.terms["loss"]
@@ -137,20 +145,22 @@ class Update:
         if self.skip_nonfinite:
             return False
         what = f"the loss of step {reading.step} is {float(loss)}"
-        if reading.step > 1 and not all(p.isfinite().all() for p in parameters_of(self.optimizer) if p.requires_grad):
+        if reading.step > 1 and not all(local(p).isfinite().all() for p in parameters_of(self.optimizer)):
             what += f", as a gradient at or just before step {reading.step - 1} left weights that are not finite"
         raise non_finite(what)
 
-    def _finish_gradients(self, correction: float) -> Skip | None:
+    def _finish_gradients(self, total: float, unit: float) -> Skip | None:
         """Make the gradients those of the window's mean loss, then check and clip them."""
-        if self.skip_nonfinite and self.watch and self.watch.first_spoilt(parameters=False):
+        if total == 0:
+            return Skip.EMPTY
+        if self._spoilt_buffers():
             return Skip.NON_FINITE
         if self.scaler is not None:
             self.scaler.unscale_(self.optimizer)
-        if correction != 1.0:
+        if unit and unit != total:
             for parameter in parameters_of(self.optimizer):
                 if parameter.grad is not None:
-                    parameter.grad.mul_(correction)
+                    parameter.grad.mul_(unit / total)
         checks = self.scaler is not None or self.skip_nonfinite
         if not checks and self.clip_norm is None:
             return None
@@ -161,7 +171,7 @@ class Update:
             self.scaler.update()
             return Skip.OVERFLOW
         if self.clip_norm is not None:
-            nn.utils.clip_grads_with_norm_(parameters_of(self.optimizer), self.clip_norm, norm)
+            clip(parameters_of(self.optimizer), self.clip_norm, norm)
         return None
 
     def _skip(self, reason: Skip) -> Skip:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from treadle.data.workers.pickling import ALIGNMENT, SMALL, dumps
+from treadle.data.workers.pinning import PinnedSlots
 from treadle.data.workers.slots import Bytes, Slot, new_slot
 
 _BRIEF = 4 * 1024  # bytes. A longer description crosses in a slot too
@@ -156,6 +157,7 @@ class Loans:
 
     def __init__(self) -> None:
         self.lent: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
+        self.pinned: PinnedSlots | None = None
 
     @functools.cached_property
     def spares(self) -> "Spares":
@@ -189,6 +191,8 @@ class Inbox:
         self._out |= dict.fromkeys(memory, _forks if in_place else None)
         if in_place:
             self._loans.lent.update(memory)
+            for number in memory if self._loans.pinned is not None else ():
+                self._loans.pinned.add(self._slots[number])  # type: ignore[union-attr]
 
         def read(place: Any) -> Bytes:
             if type(place) is bytes:

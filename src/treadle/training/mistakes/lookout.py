@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.core.batch import leaves_of
+from treadle.core.shards import sharded_parts
 from treadle.data.fetch import Counted
 from treadle.training.learner import Learner
 from treadle.training.mistakes.finding import Finding, some
@@ -57,6 +58,8 @@ class Lookout:
 
     def look_for_strays(self) -> None:
         """Find the parameters that get a gradient which no optimizer uses."""
+        if sharded_parts(self.learner.update.model):  # whose passes run on copies of the parameters
+            return
         named = self.learner.parameters()
         optimized = {id(parameter) for parameter in parameters_of(self.learner.update.optimizer)}
         strays = [name for name, p in named.items() if id(p) in self._reached and id(p) not in optimized]

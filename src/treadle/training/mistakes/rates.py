@@ -10,6 +10,7 @@ from typing import Any
 
 from treadle.training.mistakes.finding import Finding
 from treadle.training.optimizers import copy_of
+from treadle.training.resume import STEPS_OF_A_RUN
 from treadle.training.run import Run
 from treadle.training.schedules import Schedule
 
@@ -37,7 +38,14 @@ def rate_findings(run: Run) -> Iterator[Finding]:
         return
     steps, name = left["step"] or _HORIZON, type(schedule.scheduler).__name__
     remedy = "If its settings count epochs, pass it as treadle.per_epoch(scheduler)."
-    if (length := schedule.length()) and length == left["epoch"] and steps >= 3 * length:
+    length, ranks = schedule.length(), run.learner.ranks.count
+    if length and left["step"] and ranks > 1 and 0.75 * ranks < length / steps <= ranks:
+        yield Finding(
+            "schedule-length",
+            f"scheduler: the {name} lasts {length:,} steps, and on {ranks} ranks the run has {steps:,}, so the rate "
+            f"never comes down. Give it {STEPS_OF_A_RUN}.",
+        )
+    if length and length == left["epoch"] and steps >= 3 * length:
         fate = f"runs its whole course in {length} of the run's {steps:,} steps"
         yield Finding("lr-collapses", f"the {name} is stepped after every update, so it {fate}. {remedy}")
     elif at := _collapse(map(max, coming_rates(schedule, run.learner.update.optimizer)), min(steps, _HORIZON)):

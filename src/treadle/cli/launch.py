@@ -1,0 +1,28 @@
+"""`--ranks`: the same command on several processes of this machine, started by torchrun."""
+
+import logging
+import os
+
+from treadle.data.workers.machine import usable_cores
+
+
+def launch(ranks: int, arguments: list[str]) -> int:
+    """Returns the exit status."""
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # the ranks say what went wrong
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith("torch.distributed.elastic."):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(int(usable_cores() // ranks), 1)))
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    try:
+        run.run(run.parse_args([*options, "--module", "--", "treadle", *arguments]))
+    except SignalException as stopped:
+        return 128 + int(stopped.sigval)
+    except ChildFailedError as failed:
+        status = failed.get_first_failure()[1].exitcode
+        return 128 - status if status < 0 else status
+    return 0

@@ -1,0 +1,1 @@
+"""What several ranks add to training. One process imports none of it."""

@@ -1,0 +1,124 @@
+"""Agreement among several ranks, such that the failure of one leaves none waiting.
+
+Whatever ranks exchange, they first meet, and every meeting is the same all-reduce. So a rank that fails need not know
+what the others will do next: it goes to one more meeting, and tells them there.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from treadle.core import errors
+from treadle.core.errors import TreadleError
+from treadle.core.ranks import Ranks, rank, ranks
+from treadle.training.ranks.groups import control_group
+
+T = TypeVar("T")
+
+_NEWS, _NUMBERS = 3, 4
+_PATIENCE, _PATIENCE_IN_LOCKSTEP = timedelta(minutes=2), timedelta(seconds=10)  # of a rank that has failed
+_SMALL = 2**20  # bytes. Tensors below this are sent together
+
+
+class Joined(Ranks):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.rank, self.count, self._device = rank(), ranks(), device
+        self._is_broken = False
+
+    def meet(self, *numbers: float) -> list[list[float]]:
+        rows = self._exchange(0, numbers)
+        if any(row[0] for row in rows):
+            raise self._settle_failure(None)
+        self.heard = [max(row[1 + k] for row in rows) for k in range(_NEWS)]
+        return [row[1 + _NEWS :][: len(numbers)] for row in rows]
+
+    def gather(self, value: T) -> list[T]:
+        self.meet()
+        return self.gather_now(value)
+
+    def gather_now(self, value: T) -> list[T]:
+        """Straight after a meeting."""
+        values: list[Any] = [None] * self.count
+        with self.connected() as group:
+            dist.all_gather_object(values, value, group)
+        return values
+
+    def firsts(self, value: T) -> T:
+        self.meet()
+        holder = [None if self.rank else value]
+        with self.connected() as group:
+            dist.broadcast_object_list(holder, 0, group)
+        return holder[0]  # type: ignore[return-value]
+
+    def copy_firsts(self, tensors: Iterable[Tensor]) -> None:
+        self.meet()
+        self.copy_firsts_now(tensors)
+
+    def copy_firsts_now(self, tensors: Iterable[Tensor]) -> None:
+        """Straight after a meeting. As bytes, since backends know few types."""
+        bundles = defaultdict[Any, list[Tensor]](list)
+        for tensor in (each.data for each in tensors if each.layout == torch.strided and each.numel()):
+            bundles[(tensor.device, tensor.dtype) if tensor.nbytes < _SMALL else len(bundles)].append(tensor)
+        for bundle in bundles.values():
+            flat = torch.cat([tensor.reshape(-1) for tensor in bundle])
+            with self.connected() as group:
+                dist.broadcast(flat.view(torch.uint8), 0, group if flat.is_cpu else None)
+            for tensor, values in zip(bundle, flat.split([each.numel() for each in bundle]), strict=True):
+                if self.rank and 0 not in tensor.stride():
+                    tensor.copy_(values.view(tensor.shape))
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        try:
+            yield
+            self.meet()
+        except Exception as error:
+            if not getattr(error, "is_shared", False) and not self._is_broken:
+                # The others may be waiting inside the model. They then learn of it when this process ends.
+                with contextlib.suppress(TreadleError):
+                    self._exchange(1, (), _PATIENCE_IN_LOCKSTEP if self.in_lockstep else _PATIENCE)
+                    self._settle_failure(error)
+            raise
+
+    @contextlib.contextmanager
+    def connected(self) -> Iterator[Any]:
+        """A context for a collective. It gives the group for those of the host."""
+        advice = "Look at that rank's own output, then start all ranks again: they continue from the last save."
+        if self._is_broken:
+            raise TreadleError(f"rank {self.rank} has lost touch with another rank. {advice}")
+        try:
+            yield control_group(self._device)
+        except RuntimeError as error:
+            self._is_broken = True
+            reason = str(error).splitlines()[0][:200]
+            raise TreadleError(f"rank {self.rank} lost touch with another rank ({reason}). {advice}") from error
+
+    def _exchange(
+        self, failed: int, numbers: tuple[float, ...], patience: timedelta | None = None
+    ) -> list[list[float]]:
+        table = torch.zeros(self.count, 1 + _NEWS + _NUMBERS, dtype=torch.float64, device="cpu")
+        table.numpy()[self.rank, : 1 + _NEWS + len(numbers)] = failed, *self.news(), *numbers
+        with self.connected() as group:
+            work = dist.all_reduce(table, group=group, async_op=True)
+            work.wait() if patience is None else work.wait(patience)
+        return table.tolist()
+
+    def _settle_failure(self, error: Exception | None) -> Exception:
+        """Exchange the reasons, and return the error that this rank raises."""
+        kinds = (kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+        text = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
+        reasons = self.gather_now(None if error is None else (next(kinds, "TreadleError"), text))
+        self.after_failure()
+        if error is None:
+            other, (kind, text) = next((other, reason) for other, reason in enumerate(reasons) if reason)
+            known = getattr(errors, kind)
+            error = (known if issubclass(known, TreadleError) else TreadleError)(f"on rank {other}, {text}")
+        error.is_shared = True  # type: ignore[union-attr]
+        return error
