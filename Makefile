@@ -5,12 +5,17 @@ PIP := $(BIN)/python -m pip install --quiet
 FASHION := /usr/share/datasets/fashion-mnist
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test lint format check-install bench fashion-mnist
+# Installs Debian's packages $(1) unless the command $(2) succeeds.
+debian = @if ($(2)) >/dev/null; then :; \
+	elif command -v apt-get >/dev/null; then $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends $(1); \
+	else echo "Without $(1), the tests that need it are skipped."; fi
+
+.PHONY: demo test lint format check-install bench fashion-mnist fortunes browser
 
 demo: .venv/.demo
 	$(BIN)/treadle demo
 
-test: .venv/.dev fashion-mnist
+test: .venv/.dev fashion-mnist fortunes browser
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 lint: .venv/.dev
@@ -39,9 +44,13 @@ bench: .venv/.bench fashion-mnist
 	$(BIN)/python -m benchmarks.accelerator
 
 fashion-mnist:
-	@if [ -d $(FASHION) ]; then :; \
-	elif command -v apt-get >/dev/null; then $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq dataset-fashion-mnist; \
-	else echo "Without Debian's dataset-fashion-mnist, the test on its images is skipped."; fi
+	$(call debian,dataset-fashion-mnist,test -d $(FASHION))
+
+fortunes:
+	$(call debian,fortunes,test -f /usr/share/games/fortunes/wisdom)
+
+browser:
+	$(call debian,chromium-headless-shell fonts-dejavu-core,command -v chromium-headless-shell || command -v chromium)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,3 +1,6 @@
+import gc
+import multiprocessing
+
 import pytest
 import torch
 
@@ -11,6 +14,8 @@ torch.set_num_threads(1)
 def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     treadle.seed(0)
+    if multiprocessing.active_children():  # of an earlier test's loader, which a traceback or a cycle has kept
+        gc.collect()
 
 
 def pytest_runtest_setup(item):

@@ -123,6 +123,30 @@ def noisy_job(*, seed=0, size=10, batch_size=4, workers=0, lr=0.05, trainer=None
     )
 
 
+def adversaries(*, lr=0.05, every=2, **options):
+    """A job of two phases, with randomness and state in each."""
+    treadle.seed(0)
+    model = nn.ModuleDict({"g": nn.Linear(2, 4), "d": nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))})
+
+    def fooled(model, batch):
+        return nn.functional.softplus(-model.d(model.g(torch.randn(len(batch[0]), 2)))).mean()
+
+    def judged(model, batch):
+        real = nn.functional.softplus(-model.d(batch[0])).mean()
+        return treadle.Output(real - fooled(model, batch), logs={"real": real})
+
+    optimizers = [
+        torch.optim.Adam(part.parameters(), rate, eps=1e-3) for part, rate in ((model.d, 0.02), (model.g, lr))
+    ]
+    decay = treadle.per_step(torch.optim.lr_scheduler.ExponentialLR(optimizers[1], 0.9))
+    phases = [
+        treadle.Phase("d", judged, optimizers[0], clip_norm=1),
+        treadle.Phase("g", fooled, optimizers[1], every=every, scheduler=decay),
+    ]
+    trainer = treadle.Trainer(model, phases, eval_step=fooled, ema=0.5, device="cpu", progress=False, **options)
+    return treadle.Job(trainer, treadle.Loader(Augmented(18), 4, True), treadle.Loader(Augmented(5), 2), epochs=3)
+
+
 def untimed(record):
     return {name: value for name, value in record.items() if name not in TIMINGS}
 

@@ -13,6 +13,14 @@ import pytest
 import treadle
 from examples.fashion_mnist import DEBIAN_FOLDER, read_idx
 from tests.helpers import ROOT, log_of
+from treadle.training.recipe import load_recipe
+
+FORTUNES = Path("/usr/share/games/fortunes")
+
+
+@pytest.fixture(autouse=True)
+def _path_restored(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 @pytest.mark.skipif(not DEBIAN_FOLDER.exists(), reason="needs Debian's dataset-fashion-mnist")
@@ -52,7 +60,7 @@ def test_a_missing_or_damaged_idx_file_is_named(content):
         read_idx(Path(), "x")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/tutorial.md", "docs/moving.md"])
 def test_a_pages_code_runs_and_learns(page):
     """A block marked `python` runs after those above it; one marked `py` only shows a signature."""
     Path("page.py").write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text("utf-8"))))
@@ -64,12 +72,35 @@ def test_a_pages_code_runs_and_learns(page):
 def test_an_example_passes_check(example):
     if example != "wine" and not DEBIAN_FOLDER.exists():
         pytest.skip("needs Debian's dataset-fashion-mnist")
-    command = [sys.executable, "-m", "treadle", "check", ROOT / f"examples/{example}.py"]
-    result = subprocess.run(command + ["--limit", "1500"] * (example != "wine"), capture_output=True, text=True)
-    assert (result.returncode, result.stdout.count("pass  "), result.stderr) == (0, 3, ""), result.stdout
+    build = load_recipe(ROOT / f"examples/{example}.py")
+    report = treadle.check(build(**{"limit": 1500} if example != "wine" else {}), seconds=600)
+    assert (report.findings, [rung.verdict for rung in report.rungs]) == ([], ["pass"] * 3)
 
 
-@pytest.mark.parametrize("page", ["loading", "workers", "streams", "datasets", "tables", "packs", "check"])
+# For each recipe: what it needs, settings for a small size, and a score with the range that it must reach.
+RECIPES = {
+    "language_model": (FORTUNES, {"limit": 30, "max_length": 24, "max_tokens": 48, "epochs": 1}, "perplexity", 5, 200),
+    "detection": (ROOT, {"pages": 600, "epochs": 6}, "recall", 0.6, 1),
+    "gan": (ROOT, {"epochs": 30}, "loss", -0.1, 0.3),
+    "endless_stream": (FORTUNES, {"steps": 200}, "perplexity", 1, 22),
+    "staged": (DEBIAN_FOLDER, {"limit": 320, "frozen_steps": 3, "epochs": 2}, "accuracy", 0.5, 1),
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_learns_and_passes_check_and_verify(name):
+    needed, settings, column, least, most = RECIPES[name]
+    if not needed.exists():
+        pytest.skip(f"needs {needed}")
+    build = load_recipe(ROOT / f"examples/{name}.py")
+    job = build(**settings)
+    report = treadle.check(job, seconds=600)
+    assert (report.findings, {rung.verdict for rung in report.rungs} - {"unclear"}) == ([], {"pass"})
+    assert least < job.fit()[f"valid_{column}"][-1] <= most
+    assert treadle.verify(build, settings, steps=3 if name == "language_model" else 10).exact
+
+
+@pytest.mark.parametrize("page", ["loading", "workers", "streams", "datasets", "tables", "packs", "check", "results"])
 def test_a_pages_code_runs_as_a_script(page):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"))
     Path("page.py").write_text("\n".join(blocks))

@@ -22,6 +22,7 @@ from treadle.training.best import Best
 from treadle.training.functions import evaluate, train_batch, train_epoch, train_model
 from treadle.training.job import Job
 from treadle.training.objective import Output
+from treadle.training.phases import Phase
 from treadle.training.schedules import per_epoch, per_step
 from treadle.training.trainer import Trainer
 
@@ -31,6 +32,10 @@ if TYPE_CHECKING:
     from treadle.diagnose.find_lr import find_lr
     from treadle.diagnose.profile import profile
     from treadle.diagnose.verify import verify
+    from treadle.experiments.compare import compare
+    from treadle.experiments.loggers import MLflow, TensorBoard
+    from treadle.experiments.reports import report
+    from treadle.experiments.weights import export, load_weights
 
 __all__ = [
     "Best",
@@ -40,24 +45,31 @@ __all__ = [
     "History",
     "Job",
     "Loader",
+    "MLflow",
     "NonFiniteError",
     "Output",
+    "Phase",
     "ResumeError",
+    "TensorBoard",
     "Trainer",
     "TreadleError",
     "TreadleWarning",
     "__version__",
     "check",
+    "compare",
     "data",
     "evaluate",
+    "export",
     "find_batch_size",
     "find_lr",
+    "load_weights",
     "metrics",
     "per_epoch",
     "per_step",
     "profile",
     "rank",
     "ranks",
+    "report",
     "seed",
     "train_batch",
     "train_epoch",
@@ -65,7 +77,14 @@ __all__ = [
     "verify",
 ]
 
-_ON_USE = {name: f"diagnose.{name}" for name in ("check", "find_batch_size", "find_lr", "profile", "verify")}
+_ON_USE = {name: f"diagnose.{name}" for name in ("check", "find_batch_size", "find_lr", "profile", "verify")} | {
+    "MLflow": "experiments.loggers",
+    "TensorBoard": "experiments.loggers",
+    "compare": "experiments.compare",
+    "export": "experiments.weights",
+    "load_weights": "experiments.weights",
+    "report": "experiments.reports",
+}
 
 if not TYPE_CHECKING:  # or a checker would accept any name
     __getattr__, __dir__ = on_use(__name__, _ON_USE), __all__.copy

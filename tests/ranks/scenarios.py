@@ -21,7 +21,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 import treadle
-from tests.helpers import Augmented, Crash, Hooks, Jitter, Weight, log_of, outcome, stop_at, trainer_for
+from tests.helpers import Augmented, Crash, Hooks, Jitter, Weight, adversaries, log_of, outcome, stop_at, trainer_for
 from treadle import Loader, rank, ranks
 from treadle.data import ByLength, Stream
 
@@ -153,6 +153,14 @@ def elastic():
     return results
 
 
+def phases():
+    def trained(**options):
+        return fitted(adversaries(accumulate=2 // ranks(), **options), run_dir=f"run{len(options)}")
+
+    adversaries(accumulate=2 // ranks(), callbacks=[stop_at(3)]).fit(run_dir="run1")
+    return {"whole": trained(), "resumed": trained(callbacks=[])}
+
+
 def masked_step(model, batch):
     """Some batches count for nothing."""
     mask = batch[0][:, 1] > 0.3
@@ -201,7 +209,12 @@ def evaluation():
     }
     trainer = job(metrics=metrics).trainer
     scores = [trainer.evaluate(Loader(Augmented(size), batch)) for size, batch in ((61, 3), (8, 8))]
-    return {"means": means, "scores": scores, "preds": trainer.predict(Loader(Augmented(11), 2, shuffle=True))}
+    return {
+        "means": means,
+        "scores": scores,
+        "preds": trainer.predict(Loader(Augmented(11), 2, shuffle=True)),
+        "losses": trainer.analyze(Loader(Augmented(11), 2)).losses,
+    }
 
 
 class Own(IterableDataset):

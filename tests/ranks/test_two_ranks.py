@@ -14,6 +14,7 @@ from tests.ranks.scenarios import fitted, job
 pytestmark = pytest.mark.xdist_group("two ranks")
 
 NAMES = ["equivalence", "resuming", "elastic", "evaluation", "uneven", "buffers", "troubles", "printing", "sharding"]
+NAMES += ["phases"]
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,13 @@ def test_two_ranks_do_what_one_does_with_accumulate_2_and_agree_to_the_bit(resul
     assert_close(first, scenarios.equivalence())
     assert "unused.weight" in first["loader"]["model"]
     assert len(first["loader"]["optimizer"]["state"]) == 6  # what no rank uses gets no gradient, and no decay
+
+
+def test_phases_do_so_too(results):
+    first, second = results("phases")
+    assert_equal(second, first)
+    assert_equal(first["resumed"], first["whole"])
+    assert_close(first, scenarios.phases())
 
 
 def test_resuming_is_exact(results):

@@ -41,7 +41,7 @@ def test_a_run_leaves_the_documented_files():
     )
     history = noisy_job(config=argparse.Namespace(lr=np.float32(0.5), data=Path("a/b"))).fit(run_dir="run")
 
-    names = ".lock best.pt checkpoints/step-00000006.pt checkpoints/step-00000009.pt metrics.jsonl run.json"
+    names = ".lock best.pt checkpoints/step-00000006.pt checkpoints/step-00000009.pt metrics.jsonl report.html run.json"
     assert sorted(path.relative_to("run").as_posix() for path in files_in("run")) == names.split()
     record = json.loads(Path("run/run.json").read_text())
     assert (record["config"], record["seed"], record["device"]) == ({"lr": 0.5, "data": "a/b"}, 0, "cpu")

@@ -52,7 +52,12 @@ def _verify(parsed: Parsed) -> tuple[Any, bool]:
 def _find_lr(parsed: Parsed) -> tuple[Any, bool]:
     given = parsed.values
     report = treadle.find_lr(
-        parsed.job(), start=given["from_lr"], end=given["to_lr"], steps=given["for_steps"], quiet=True
+        parsed.job(),
+        start=given["from_lr"],
+        end=given["to_lr"],
+        steps=given["for_steps"],
+        phase=given["of_phase"],
+        quiet=True,
     )
     if given["plot"]:
         report.plot(given["plot"])
@@ -95,6 +100,7 @@ TOOLS = {
             flag("from_lr", float, 1e-6, "LR", "The first rate. (default: 1e-6)"),
             flag("to_lr", float, 10, "LR", "The last rate. (default: 10)"),
             flag("for_steps", int, 100, "N", "The steps between them. (default: 100)"),
+            flag("of_phase", str | None, None, "NAME", "Of several optimizers, which. (default: the first)"),
             flag("plot", Path | None, None, "FILE", "Draw the loss against the rate."),
         ],
     ),

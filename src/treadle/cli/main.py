@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle import recipes
-from treadle.cli import data
+from treadle.cli import data, experiments
 from treadle.cli.diagnose import TOOLS, diagnose
 from treadle.cli.train import train
 from treadle.core.errors import TreadleError, TreadleWarning
@@ -43,16 +43,23 @@ def _run(arguments: list[str]) -> int:
     _describe_recipe(commands, "train", "train a recipe, or continue its run", "[--run-dir DIR]")
     for name, tool in TOOLS.items():
         _describe_recipe(commands, name, tool.help, "[--json]")
+    _describe_recipe(commands, "compare", "train settings on several seeds, and compare them", "--vary SETTING=A,B")
+    experiments.describe(commands)
     commands.add_parser("demo", help="train a small network on handwritten digits")
     data.describe_new(commands.add_parser("new", help="write a recipe, for your data or with the blanks to fill"))
     data.describe_pack(commands.add_parser("pack", help="process a dataset once, into columns that are quick to read"))
 
     # The flags that follow a recipe depend on it, so they are parsed once it is loaded.
-    own = (dict.fromkeys(["train", *TOOLS], 2) | {"demo": 1}).get(arguments[0] if arguments else "", len(arguments))
+    own = (dict.fromkeys(["train", "compare", *TOOLS], 2) | {"demo": 1}).get(
+        arguments[0] if arguments else "", len(arguments)
+    )
     options, flags = parser.parse_args(arguments[:own]), arguments[own:]
     if options.command in TOOLS:
         command = f"treadle {options.command} {options.recipe}"
         return diagnose(TOOLS[options.command], lambda: _recipe(options.recipe), flags, command)
+    if options.command == "compare":
+        command = f"treadle compare {options.recipe}"
+        return experiments.compare(lambda: _recipe(options.recipe), flags, options.recipe.stem, command)
     if options.command == "train":
         return train(
             lambda: _recipe(options.recipe), flags, options.recipe.stem, f"treadle train {options.recipe}", arguments
@@ -63,6 +70,8 @@ def _run(arguments: list[str]) -> int:
         data.run_new(options)
     elif options.command == "pack":
         data.run_pack(options)
+    elif options.command in ("runs", "report", "export"):
+        experiments.run(options)
     else:
         parser.print_help()
     return 0

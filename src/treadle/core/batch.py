@@ -69,6 +69,12 @@ def leaves_of(batch: Any, name: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves_of(part, f"{name}[{key!r}]")
 
 
+def has_rows(batch: Any, count: int) -> bool:
+    """Whether a batch is all tensors, with a row for each of its `count` examples."""
+    leaves = [leaf for _, leaf in leaves_of(batch)]
+    return bool(leaves) and all(isinstance(leaf, Tensor) and leaf.ndim and len(leaf) == count for leaf in leaves)
+
+
 def with_fields(batch: Any, fields: dict[Any, Any]) -> Any:
     """A container like `batch` that holds `fields`, which are named as `fields_of` names them."""
     if isinstance(batch, list | tuple):

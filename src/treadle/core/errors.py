@@ -12,6 +12,7 @@ from types import FrameType
 
 _PACKAGE = Path(__file__).parents[1]
 _NOTES: ContextVar[Callable[[str], None] | None] = ContextVar("notes", default=None)
+_WARNED: ContextVar[dict[str, str] | None] = ContextVar("warned", default=None)
 
 
 class TreadleError(Exception):
@@ -51,11 +52,30 @@ class TreadleWarning(UserWarning):
 
 def warn(code: str, message: str) -> None:
     """Warn at the user's own line, however deep in Treadle the cause was found."""
+    if (heard := _WARNED.get()) is not None:
+        heard.setdefault(code, message)
     level, inner = 1, (_PACKAGE, Path(contextlib.__file__))
     frame: FrameType | None = sys._getframe()
     while frame is not None and any(map(Path(frame.f_code.co_filename).is_relative_to, inner)):
         level, frame = level + 1, frame.f_back
     warnings.warn(TreadleWarning(message, code), stacklevel=level)
+
+
+@contextlib.contextmanager
+def warnings_kept_in(heard: dict[str, str]) -> Iterator[None]:
+    """A context in which the first warning of each code is also put in `heard`."""
+    token = _WARNED.set(heard)
+    try:
+        yield
+    finally:
+        _WARNED.reset(token)
+
+
+def missing_extra(package: str, extra: str) -> ConfigError:
+    return ConfigError(
+        f"this needs {package}, which is not installed. Install it with: pip install {package} "
+        f'(or install Treadle with its extra: pip install ".[{extra}]")'
+    )
 
 
 def note(line: str) -> None:

@@ -33,6 +33,9 @@ class Share:
         return number % self.count == self.rank
 
 
+ALL = Share()
+
+
 class Ranks:
     """A process that is alone, so that all it has to agree with is itself. `Joined` is the same for several.
 
@@ -45,7 +48,7 @@ class Ranks:
         self.news: Callable[[], tuple[float, float, float]] = lambda: (0, 0, 0)  # goes along to every meeting
         self.heard: list[float] = [0, 0, 0]  # the largest of each, at the last one
         self.in_lockstep = False  # whether the model itself makes ranks wait for each other
-        self.after_failure: Callable[[], None] = lambda: None
+        self.after_failure: list[Callable[[], None]] = []
 
     @property
     def share(self) -> Share:

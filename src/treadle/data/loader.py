@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from treadle.core.batch import pinned
 from treadle.core.errors import ConfigError, DataError, ResumeError, real_number, whole_number
-from treadle.core.ranks import Share
+from treadle.core.ranks import ALL, Share
 from treadle.core.seeds import checked_seed, preserved_generators
 from treadle.data.arguments import check_functions, check_on_error, check_order, checked_context
 from treadle.data.fetch import Batches, Fetcher, is_something
@@ -31,8 +31,6 @@ from treadle.data.workers.pool import WorkerOptions
 # The run's epoch, while `fit` reads an iterable that may have Loaders inside, as `tqdm(loader)` has. Their own count of
 # epochs would not survive a resume, so each pass takes its seed from torch's generator, which `fit` has seeded.
 WRAPPED_EPOCH: ContextVar[int | None] = ContextVar("wrapped_epoch", default=None)
-
-_ALL = Share()
 
 
 class Loader:
@@ -227,7 +225,7 @@ class Loader:
                     yield item
 
     def _read(
-        self, seed: int, epoch: int, start: int, *, ahead: int = 0, pin: bool = False, share: Share = _ALL
+        self, seed: int, epoch: int, start: int, *, ahead: int = 0, pin: bool = False, share: Share = ALL
     ) -> tuple[int | None, Batches]:
         """An epoch's length, if known, and its batches from `start` on. The position is left alone.
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler
 
-from treadle.core.ranks import Share
+from treadle.core.ranks import ALL, Share
 from treadle.core.seeds import Stream, derive, preserved_generators, reseed
 from treadle.data.samplers import Weighted
 
@@ -29,7 +29,7 @@ class Order:
     drop_last: bool
     sampler: Any
     batch_sampler: Any
-    share: Share = Share()  # of the batches, which this process makes
+    share: Share = ALL  # of the batches, which this process makes
 
     def __len__(self) -> int:
         if self.batch_sampler is not None:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -64,26 +64,33 @@ def check(job: Job, *, ignore: Collection[str] = (), seconds: float = 30, quiet:
         warnings.filterwarnings("ignore", "Using a target size")  # torch's own, for shape-broadcast
         plan = trial.run.plan
         train, *valids = (Sample(feed, seconds / 15) for feed in (plan.train, *plan.valid.values()))
-        for finding in (*loader_findings(trial.run), *_schedule_findings(trial), *data_findings(train, valids)):
+        for finding in (
+            *loader_findings(trial.run),
+            *(each for _ in trial.phases() for each in _schedule_findings(trial)),
+            *data_findings(train, valids),
+        ):
             found(finding)
-        try:
-            look_at_steps(trial, train, valids, found)
-            ladder = Ladder(trial, train, found, seconds)
-            rungs, groups = ladder.climb(), ladder.movements
-        except CannotStep:
-            rungs, groups = skipped(STEP, BATCH, SUBSET), []
+        rungs, groups, share = list[Rung](), list[Movement](), seconds / len(trial.learner.update.parts)
+        for phase in trial.phases():
+            try:
+                look_at_steps(trial, train, valids, found)
+                ladder = Ladder(trial, train, found, share)
+                climbed, groups = ladder.climb(), groups + ladder.movements
+            except CannotStep:
+                climbed = skipped(STEP, BATCH, SUBSET)
+            rungs += [replace(rung, name=f"{rung.name} in {phase.name}") if phase.name else rung for rung in climbed]
     listed = [findings[code] for code in CODES if code in findings and code not in ignored]
     return Checked(rungs, groups, listed)._shown(quiet)
 
 
 def _schedule_findings(trial: Trial) -> Iterator[Finding]:
     """A run that ends well before its schedule gets no warning from `fit`, since it may be a first try."""
-    run, schedule = trial.run, trial.learner.update.schedule
+    run, schedule = trial.run, trial.own.schedule
     if schedule is None or not trial.has_budget:
         return
-    yield from rate_findings(run)
-    needed, length = run.left().get(schedule.unit), schedule.length()
-    if message := short_schedule(run, schedule.done()):
+    yield from rate_findings(run, trial.own)
+    needed, length = run.left(trial.own).get(schedule.unit), schedule.length()
+    if message := short_schedule(run, trial.own, schedule.done()):
         yield Finding("schedule-length", message)
     elif needed and length and needed + schedule.done() < _MOST_OF_A_SCHEDULE * length:
         yield Finding(

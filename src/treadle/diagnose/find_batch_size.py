@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import itertools
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +13,7 @@ from treadle.data.twins import arguments_of, has_twin, twin
 from treadle.data.workers.machine import usable_memory
 from treadle.diagnose.report import Report, columns, entry
 from treadle.diagnose.samples import Sample
-from treadle.diagnose.timing import clock, endless, hold_still
+from treadle.diagnose.timing import Stepping, clock, endless
 from treadle.diagnose.trial import Trial, on_loan, synchronize
 from treadle.training.job import Job
 from treadle.training.memory import divided, is_out_of_memory
@@ -137,8 +136,7 @@ class _Search:
 
     def _rate(self, item: Counted) -> float:
         """Two batches to a step if the job accumulates, since the second has gradients beside it."""
-        update, kept = self.trial.update(), dict[int, int]()
-        hold_still(self.trial, update)
+        stepping, kept = Stepping(self.trial), dict[int, int]()
         window = [item] * min(self.trial.learner.accumulate, 2)
         weights = {
             p.untyped_storage().data_ptr() for p in self.trial.model.parameters() if not torch.nn.parameter.is_lazy(p)
@@ -150,13 +148,13 @@ class _Search:
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            update([item], 1)  # which also makes the optimizer's state
+            stepping.step([item], stepping.updates)  # which also makes the optimizer's state
         self._kept = sum(kept.values()) / item[1]
         synchronize(self.trial.device)
         began = clock()
-        for steps in itertools.count(1):
-            update(window, steps)
-            synchronize(self.trial.device)
-            if clock() - began > _TIMED:
-                break
+        steps = 0
+        while not steps or clock() - began < _TIMED:
+            steps += 1
+            stepping.step(window, [each for each in stepping.updates if steps % each.every == 0])
+            stepping.finish()
         return steps * len(window) * item[1] / (clock() - began)

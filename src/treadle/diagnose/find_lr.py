@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.core.errors import ConfigError, real_number, whole_number
+from treadle.core.errors import ConfigError, one_of, real_number, whole_number
 from treadle.diagnose.report import Report, entry
 from treadle.diagnose.timing import endless, like
 from treadle.diagnose.trial import on_loan, set_rates
@@ -62,15 +62,21 @@ class RateTest(Report):
         return figure
 
 
-def find_lr(job: Job, *, start: float = 1e-6, end: float = 10, steps: int = 100, quiet: bool = False) -> RateTest:
+def find_lr(
+    job: Job, *, start: float = 1e-6, end: float = 10, steps: int = 100, phase: str | None = None, quiet: bool = False
+) -> RateTest:
     """Train for `steps` while the learning rate grows from `start` to `end`, and suggest one.
 
-    Parameter groups keep the proportions of their rates. The job's schedule takes no part.
+    Parameter groups keep the proportions of their rates. The job's schedule takes no part. Of several phases, it
+    trains only `phase`, by default the first.
     """
     start = real_number("start", start, "a learning rate above 0", least=1e-300)
     end = real_number("end", end, "a learning rate above start", least=math.nextafter(start, math.inf))
     rates, losses = np.geomspace(start, end, whole_number("steps", steps, least=10)).tolist(), list[float]()
     with on_loan(job, "find_lr") as trial, contextlib.closing(endless(like(job.train))) as batches:
+        parts = {part.name: part for part in trial.learner.update.parts}
+        one_of("phase", phase, [None, *filter(None, parts)])
+        trial.own = trial.own if phase is None else parts[phase]
         update, own = trial.update(), trial.rates()[1]
         if any(group.get("lr") is None for group in update.optimizer.param_groups):
             raise ConfigError(f"{type(update.optimizer).__name__} has no lr to vary. Give it one.")

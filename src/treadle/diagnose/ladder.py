@@ -11,10 +11,10 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from treadle.core.batch import map_tensors
+from treadle.core.batch import has_rows, map_tensors
 from treadle.core.seeds import Stream, reseed
 from treadle.data.fetch import Counted
-from treadle.diagnose.samples import Sample, has_rows
+from treadle.diagnose.samples import Sample
 from treadle.diagnose.trial import Trial, set_rates
 from treadle.training.mistakes.finding import Finding, some
 from treadle.training.mistakes.lookout import Lookout
@@ -160,7 +160,7 @@ class Ladder:
         )
 
     def _judge_optimizer(self, own: Descent, probe: str) -> Rung:
-        steps = max((self.trial.run.left()["step"] or 0) if self.trial.has_budget else 0, 1000)
+        steps = max((self.trial.run.left(self.trial.own)["step"] or 0) if self.trial.has_budget else 0, 1000)
         is_still = len(own.losses) >= _ENOUGH_STEPS and own.fall / len(own.losses) * steps < 0.01
         if own.is_wild or (is_still and not own.fits(1)):
             direction = "high. Lower" if own.is_wild else "low. Raise"
@@ -197,7 +197,7 @@ class Ladder:
         for part in trial.model.modules():
             if isinstance(part, nn.modules.dropout._DropoutNd):
                 part.eval()
-        parameters = parameters_of(trial.learner.update.optimizer)
+        parameters = parameters_of(trial.own.optimizer)
         is_sparse = any(getattr(part, "sparse", False) is True for part in trial.model.modules())
         probe = torch.optim.Adagrad if is_sparse else torch.optim.Adam  # which takes no sparse gradients
         update = trial.update(None if adam_rate is None else probe(parameters, adam_rate * (10 if is_sparse else 1)))
@@ -262,7 +262,7 @@ class Ladder:
 
     def _look_at_gradients(self, *, only_if_all: bool) -> None:
         """Over all the steps, as a layer behind one that starts at zero has no gradient at first."""
-        optimized = {id(p) for p in parameters_of(self.trial.learner.update.optimizer) if p.requires_grad}
+        optimized = {id(p) for p in parameters_of(self.trial.own.optimizer) if p.requires_grad}
         idle = [name for name, parameter in self._idle.items() if id(parameter) in optimized and parameter.numel()]
         if not idle or not self.movements or (only_if_all and len(idle) < len(optimized)):
             return

@@ -85,7 +85,7 @@ def profile(
     if trace is not None and (Path(trace).is_dir() or not Path(trace).parent.is_dir()):
         raise ConfigError(f"trace must name a file in a folder that exists, as trace.json does, but is {trace}.")
     with on_loan(job, "profile") as trial:
-        stepping = Stepping(trial, trial.update())
+        stepping = Stepping(trial)
         data, cached = _warmed_up(like(job.train), stepping, each)
         alone = model_alone(stepping, cached, each / 2)
         together = pace_of(data, stepping, 2 * each)
@@ -93,7 +93,8 @@ def profile(
         alone = (alone + model_alone(stepping, cached, each / 2)) / 2 * together.examples / _mean_size(cached)
         loader = pace_of(data, None, each)
         loading, computing = load_parts(data, each / 2)
-        parts = loading | step_parts(trial, trial.update_of(Timed), cached, each / 2)
+        phases = [step_parts(trial, trial.update_of(Timed), cached, each / 2) for _ in trial.phases()]
+        parts = loading | {part: sum(phase[part] for phase in phases) for part in phases[0]}
 
         # On a CPU, the wait is timed as it happens. An accelerator works on meanwhile, so only a comparison tells.
         by_comparison = max(1 - alone / together.period, 0.0)

@@ -137,7 +137,7 @@ class Remedies:
     def _fused(self) -> Iterator[Remedy]:
         own, before = self.trial.learner.update.optimizer, self.parts["optimizer"]
         has_fused = "fused" in inspect.signature(type(own)).parameters and not own.defaults.get("fused")
-        if not has_fused or before < self._before() * (1 - 1 / _WORTH_IT):
+        if not has_fused or self.trial.own.others or before < self._before() * (1 - 1 / _WORTH_IT):
             return
         with contextlib.suppress(RuntimeError, TypeError):  # not for this device, or these parameters
             groups = [group | {"fused": True, "foreach": None} for group in own.param_groups]

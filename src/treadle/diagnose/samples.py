@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from treadle.core.batch import count_examples, leaves_of, map_tensors
+from treadle.core.batch import has_rows, map_tensors
 from treadle.data.arrays import whole_batches
 from treadle.data.feed import Feed, feed_for
 from treadle.data.fetch import Batches, is_something
@@ -98,9 +97,3 @@ def rows_of(batch: Any, count: int) -> Iterator[Any]:
     elif has_rows(batch, count):
         for row in range(count):
             yield map_tensors(lambda tensor: tensor[row], batch)  # noqa: B023
-
-
-def has_rows(batch: Any, count: int) -> bool:
-    leaves = [leaf for _, leaf in leaves_of(batch)]
-    is_stacked = all(isinstance(leaf, Tensor) and leaf.ndim and len(leaf) == count for leaf in leaves)
-    return bool(leaves) and is_stacked and count == count_examples(batch)

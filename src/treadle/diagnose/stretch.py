@@ -1,51 +1,36 @@
 """A few steps of a recipe in a process of their own, with a record of all that happens in them."""
 
-import importlib
-import pickle
-import sys
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from treadle.core import seeds
 from treadle.core.digests import digest, digests_by_name
 from treadle.core.modules import bare_name, bare_state
 from treadle.data.fingerprint import length_of
 from treadle.data.holdings import holdings_of, state_of
 from treadle.data.twins import has_twin, workers_of
+from treadle.diagnose.fresh import Recipe
 from treadle.diagnose.timing import like
 from treadle.training.job import Job
-from treadle.training.objective import Objective, Output
-from treadle.training.recipe import Build, build_job, load_function
+from treadle.training.objective import Output
 from treadle.training.trainer import Trainer
-
-ORDER, RECORD = "order.pickle", "record.pickle"
+from treadle.training.update import Update
 
 _VALID_BATCHES, _SHORT = 2, 10_000
-
-
-class Named(NamedTuple):
-    """A function at the top of a file. `module` is its name if it is part of a package."""
-
-    file: Path
-    function: str
-    module: str | None
 
 
 @dataclass(frozen=True)
 class Order:
     """What a process is to do."""
 
-    build: Named | bytes  # or else its pickle
-    path: list[str]
-    settings: Mapping[str, Any]
-    seed: int
-    deterministic: bool
+    recipe: Recipe
     steps: int
     run_dir: Path | None = None
     stop_at: int | None = None
@@ -76,12 +61,12 @@ class Recorder:
     def __init__(self, job: Job, order: Order) -> None:
         self.record, self._job, self._order = Record(), job, order
         self._learner, self._step = job.trainer._learner, 0
-        self._objective: Objective = self._learner.update.objective
-        self._learner.update._forward = self._forward  # type: ignore[method-assign]
+        for part in self._learner.update.parts:
+            part._forward = functools.partial(self._forward, part)  # type: ignore[method-assign]
 
-    def _forward(self, batch: Any, examples: int) -> tuple[Output, float]:
+    def _forward(self, part: Update, batch: Any, examples: int) -> tuple[Output, float]:
         self._note(self._step + 1, "batch", digests_by_name(batch, "batch"))
-        output, count = self._objective(self._learner.update.model, batch, examples)
+        output, count = part.objective(part.model, batch, examples)
         self._note(self._step + 1, "loss", {"the loss": digest([output.loss, count])})
         return output, count
 
@@ -92,13 +77,11 @@ class Recorder:
             self._note(0, "start", self._weights())
 
     def on_step(self, trainer: Trainer, record: Mapping[str, Any]) -> None:
-        self._step, optimizer = record["step"], trainer.optimizer
+        self._step, optimizers = record["step"], [part.optimizer for part in self._learner.update.parts]
         self._note(self._step, "weights", self._weights())
-        states = {
-            f'the optimizer\'s state for "{name}"': optimizer.state.get(p)
-            for name, p in self._learner.parameters().items()
-        }
-        states = {"the learning rate": [group.get("lr") for group in optimizer.param_groups]} | states
+        states = {"the learning rate": [group.get("lr") for each in optimizers for group in each.param_groups]}
+        for name, parameter in self._learner.parameters().items():
+            states[f'the optimizer\'s state for "{name}"'] = [each.state.get(parameter) for each in optimizers]
         self._note(self._step, "optimizer", {name: digest(state) for name, state in states.items()})
         self.record.unsaved[self._step] = self._unsaved()
         if self._step == self._order.stop_at:
@@ -124,7 +107,9 @@ class Recorder:
                 name = f"{root}.{bare_name(module, path)}".rstrip(".")
                 found |= {f"{name}.{key}": part._buffers[key] for key in part._non_persistent_buffers_set}
                 found |= _attributes_of(part, name)
-        for name, generator in holdings_of({**learner.modules, "step": self._objective.function}).generators.items():
+        for name, generator in holdings_of(
+            {**learner.modules, "step": learner.update.objective.function}
+        ).generators.items():
             found[f"the generator {name.replace('._modules', '')}"] = state_of(generator)
         return {name: digest(value) for name, value in found.items()}
 
@@ -152,9 +137,7 @@ class _Beginning:
 
 
 def run(order: Order) -> Record:
-    sys.path[:] = order.path
-    seeds.seed(0)
-    job = build_job(_loaded(order.build), order.settings, order.seed, deterministic=order.deterministic)
+    job = order.recipe.job()
     if order.other_workers:
         needs_one = bool(job.train.worker_init_fn or job.train.timeout)  # type: ignore[attr-defined]
         workers = workers_of(job.train)
@@ -165,6 +148,7 @@ def run(order: Order) -> Record:
         job.valid = _Beginning(job.valid)
 
     recorder, hooks = Recorder(job, order), job.trainer._callbacks.hooks
+    job.trainer._callbacks.loggers.clear()
     hooks["on_end"].clear()  # which may test or publish the model, and cannot change the steps
     for hook in ("on_start", "on_step", "on_validation"):
         hooks[hook].append(getattr(recorder, hook))
@@ -175,19 +159,5 @@ def run(order: Order) -> Record:
     record = recorder.record
     record.workers = workers_of(job.train) if has_twin(job.train) else None
     record.is_stock = has_twin(job.train) and not hasattr(job.train, "chosen_workers")
-    record.may_round_freely = job.trainer.device.type != "cpu" and not order.deterministic
+    record.may_round_freely = job.trainer.device.type != "cpu" and not torch.are_deterministic_algorithms_enabled()
     return record
-
-
-def _loaded(build: Named | bytes) -> Build:
-    if isinstance(build, bytes):
-        function = pickle.loads(build)
-    elif build.module is not None:
-        function = getattr(importlib.import_module(build.module), build.function)
-    else:
-        function = load_function(build.file, build.function, "a treadle.Job")
-    return function  # type: ignore[no-any-return]
-
-
-def main(folder: Path) -> None:
-    (folder / RECORD).write_bytes(pickle.dumps(run(pickle.loads((folder / ORDER).read_bytes()))))

@@ -43,10 +43,10 @@ class Pace:
         return self.period + (self.startup / batches if batches else 0)
 
 
-def hold_still(trial: Trial, update: Update) -> None:
+def hold_still(trial: Trial, update: Update, *, averages: bool = True) -> None:
     """Give an update all the work of the job's own, but a rate of 0: overfitting would change what it costs."""
     set_rates(update.optimizer, [0.0] * len(update.optimizer.param_groups))
-    if (average := trial.learner.update.average) is not None:
+    if averages and (average := trial.learner.update.average) is not None:
         update.average = Average(trial.model, average.decay)
         update.average.start()
 
@@ -54,9 +54,10 @@ def hold_still(trial: Trial, update: Update) -> None:
 class Stepping:
     """Takes batches one at a time, and makes a step whenever it has a window."""
 
-    def __init__(self, trial: Trial, update: Update) -> None:
-        self.trial, self.update = trial, update
-        hold_still(trial, update)
+    def __init__(self, trial: Trial) -> None:
+        self.trial, self.updates = trial, [trial.update() for _ in trial.phases()]
+        for update in self.updates:
+            hold_still(trial, update, averages=update is self.updates[0])
         self._window: list[Counted] = []
         self._steps = 0
 
@@ -64,11 +65,17 @@ class Stepping:
         self._window.append(item)
         if len(self._window) == self.trial.learner.accumulate:
             window, self._window, self._steps = self._window, [], self._steps + 1
-            self.update(window, self._steps, (self.trial.run.seeds.run, 0, range(len(window))))
+            self.step(window, [each for each in self.updates if self._steps % each.every == 0])
+
+    def step(self, window: Sequence[Counted], due: Sequence[Update]) -> None:
+        for update in due:
+            with update.others_resting():
+                update(window, self._steps + 1, (self.trial.run.seeds.run, 0, range(len(window))))
 
     def finish(self) -> None:
         """Wait for the device."""
-        self.update.forget_readings()
+        for update in self.updates:
+            update.forget_readings()
         synchronize(self.trial.device)
 
 
@@ -133,7 +140,8 @@ class Timed(Update):
         moved = [(to_device(batch, device), count) for batch, count in window]
         self._lap("transfer")
         self._before_forward = "optimizer"  # its zero_grad
-        self(moved, 1)
+        with self.others_resting():
+            self(moved, 1)
         self._lap("optimizer")
         self.forget_readings()
         return self._seconds
@@ -163,7 +171,7 @@ def step_parts(trial: Trial, update: Timed, batches: Sequence[Counted], seconds:
     while len(steps) <= _FEWEST or clock() - began < seconds:
         steps.append(update.time(list(itertools.islice(turns, size)), trial.device))
     # The first step makes the optimizer's state.
-    return {part: statistics.fmean(each[part] for each in steps[1:]) / size for part in STEP_PARTS}
+    return {part: statistics.fmean(each[part] for each in steps[1:]) / size / update.every for part in STEP_PARTS}
 
 
 class _Stopwatch:

@@ -38,6 +38,7 @@ class Trial:
     def __init__(self, job: Job, snapshot: Snapshot) -> None:
         self.learner, self._snapshot = job.trainer._learner, snapshot
         self.model, self.device = self.learner.update.model, self.learner.device
+        self.own = self.learner.update.parts[0]  # the phase that is on trial
         self.has_budget = bool(job.options.get("epochs") or job.options.get("steps"))
         self.run = Run(self.learner, plan_of(job), job.trainer._callbacks, job.trainer._seed, 0)
         self.learner.enter_training_mode()
@@ -48,7 +49,7 @@ class Trial:
         self.learner.enter_training_mode()
 
     def objective(self, *, evaluating: bool = False) -> Objective:
-        objective: Any = copy.copy(self.learner.evaluator.objective if evaluating else self.learner.update.objective)
+        objective: Any = copy.copy(self.learner.evaluator.objective if evaluating else self.own.objective)
         if hasattr(objective, "loss"):  # which warns only once
             objective.loss = copy.copy(objective.loss)
         return objective  # type: ignore[no-any-return]
@@ -57,19 +58,29 @@ class Trial:
         return self.update_of(Update, optimizer)
 
     def update_of(self, kind: type[U], optimizer: torch.optim.Optimizer | None = None) -> U:
-        own = self.learner.update
+        own = self.own
         scaler = None if own.scaler is None else torch.amp.GradScaler(self.device.type)
         optimizer = optimizer or copy_of(own.optimizer)
-        return kind(self.model, optimizer, self.objective(), clip_norm=own.clip_norm, scaler=scaler)
+        update = kind(self.model, optimizer, self.objective(), clip_norm=own.clip_norm, scaler=scaler)
+        update.every, update.others = own.every, own.others
+        return update
+
+    def phases(self) -> Iterator[Update]:
+        """Put each phase on trial in turn."""
+        try:
+            for self.own in self.learner.update.parts:  # noqa: B020
+                yield self.own
+        finally:
+            self.own = self.learner.update.parts[0]
 
     def rates(self) -> tuple[list[float], list[float]]:
         """The learning rate of each parameter group: at the first step, and at the peak of the schedule."""
-        own = self.learner.update
+        own = self.own
         first = [float(group.get("lr") or 0) for group in own.optimizer.param_groups]
         if own.schedule is None or own.schedule.unit == "validation":
             return first, first
         peak = first
-        ticks = min(self.run.left()[own.schedule.unit] or _LONGEST_WARM_UP, _LONGEST_WARM_UP)
+        ticks = min(self.run.left(own)[own.schedule.unit] or _LONGEST_WARM_UP, _LONGEST_WARM_UP)
         for rates in itertools.islice(coming_rates(own.schedule, own.optimizer), ticks if self.has_budget else 1000):
             if sum(rates) < sum(peak):
                 break
@@ -80,9 +91,10 @@ class Trial:
         """Make a step, with the random draws of batch number `draw`. Returns its loss, or NaN if it made none."""
         key = (self.run.seeds.run, 0, range(draw * len(window), (draw + 1) * len(window)))
         try:
-            for _ in range(_OVERFLOWS):
-                if (skip := update(window, 1, key)) is not Skip.OVERFLOW:
-                    break
+            with update.others_resting():
+                for _ in range(_OVERFLOWS):
+                    if (skip := update(window, 1, key)) is not Skip.OVERFLOW:
+                        break
             means = Means()
             means.add(update.take_readings())
         except NonFiniteError:
@@ -101,7 +113,10 @@ def on_loan(job: Job, tool: str) -> Iterator[Trial]:
                 f"{name} is an iterator, which {tool} would use up. Give the job a Loader, a list, or an object "
                 "whose __iter__ starts again."
             )
-    steps = {"step": learner.update.objective.function, "eval_step": learner.evaluator.objective.function}
+    steps = {
+        "step": [part.objective.function for part in learner.update.parts],
+        "eval_step": learner.evaluator.objective.function,
+    }
     average = learner.update.average
     is_current = average is not None and average.is_current()
     try:

@@ -133,6 +133,15 @@ class RunDirectory:
             return False
         return (best.get("step"), best.get("score")) == (step, score)
 
+    def write_report(self, *, if_missing: bool = False) -> None:
+        """It is for people, and not worth ending a run for."""
+        from treadle.runs.report.page import FILE, write_page
+        from treadle.runs.stored import StoredRun
+
+        with contextlib.suppress(CheckpointError):
+            if self.record and not (if_missing and (self.path / FILE).exists()):
+                write_page([StoredRun(self.path, self.record, is_open=True)], self.path / FILE)
+
     def newest(self) -> str:
         """The name of the newest checkpoint that this machine sees, if any."""
         return max((path.name for path in self._checkpoints()), default="")

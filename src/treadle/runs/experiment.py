@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import inspect
 import math
+import re
 from collections.abc import Collection, Mapping, Set
 from datetime import date, timedelta
 from pathlib import PurePath
@@ -20,7 +21,7 @@ _MAY_CHANGE = ("epochs", "steps", "num_workers", "accumulate")  # the last is co
 # of Treadle, which describes more or less.
 _CLOSED = ("config.", "model.", "loss_fn.")
 # The saved state does not fit what these describe.
-_FIXED = ("model.", "loss_fn.", "optimizer.class", "optimizer.parameters")
+_FIXED = re.compile(r"model\.|loss_fn\.|phases$|(phase\.[^.]+\.)?optimizer\.(class|parameters)$")
 _ABSENT = "(absent)"
 _MOST_LISTED = 12
 
@@ -90,7 +91,7 @@ def refuse_unaccepted(changes: list[Change], accepted: Collection[str], run_dir:
     refused = [
         change
         for change in changes
-        if change.name.startswith(_FIXED) or not any(f".{name}." in f".{change.name}." for name in accepted)
+        if _FIXED.match(change.name) or not any(f".{name}." in f".{change.name}." for name in accepted)
     ]
     if not refused:
         return
@@ -101,7 +102,7 @@ def refuse_unaccepted(changes: list[Change], accepted: Collection[str], run_dir:
     if any({"indices", "values"} & set(change.name.split(".")) for change in refused):
         lines.append("If the data or its split is random, call treadle.seed before making it.")
     lines.append("To start a new run, give another run_dir (--run-dir).")
-    if any(change.name.startswith(_FIXED) for change in refused):
+    if any(_FIXED.match(change.name) for change in refused):
         lines.append("To continue this one, undo the change: the saved state does not fit it.")
     else:
         names = list(dict.fromkeys([*accepted, *(_short(change.name) for change in refused)]))
@@ -113,4 +114,4 @@ def refuse_unaccepted(changes: list[Change], accepted: Collection[str], run_dir:
 
 def _short(name: str) -> str:
     parts = name.split(".")
-    return parts[-1] if parts[0] in ("config", "optimizer") or name == "train.batch_size" else parts[0]
+    return parts[-1] if parts[0] in ("config", "optimizer", "phase") or name == "train.batch_size" else parts[0]

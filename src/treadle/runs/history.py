@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,8 +39,8 @@ class History(dict[str, list[Any]]):
             for label, values in curves.items():
                 points = [(x, y) for x, y in zip(self[across], values, strict=True) if y is not None]
                 colour = colours.setdefault(label, f"C{len(colours)}")
-                axes.plot(*zip(*points, strict=True), color=colour, marker=".", label=_literal(label))
-            axes.set(xlabel=across, title=_literal(quantity))
+                axes.plot(*zip(*points, strict=True), color=colour, marker=".", label=literal(label))
+            axes.set(xlabel=across, title=literal(quantity))
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
             axes.grid(alpha=0.3)
             if axes.lines and quantity != "learning rate":
@@ -50,28 +51,44 @@ class History(dict[str, list[Any]]):
         return figure
 
     def _panels(self) -> dict[str, dict[str, list[Any]]]:
-        """The columns by quantity, so that `train_loss` and each validation set's loss share a panel."""
-        named = [name[6:-5] for name in self if name.startswith("valid_") and name.endswith("_loss")]
-        sets = [] if "valid_loss" in self else [name for name in named if f"train_{name}_loss" not in self]
-        prefixes = [*(f"valid_{name}_" for name in sorted(sets, key=len, reverse=True)), "valid_", "train_"]
-        panels: dict[str, dict[str, list[Any]]] = {"loss": {}}
-        for name, values in self.items():
-            if prefix := next((prefix for prefix in prefixes if name.startswith(prefix)), None):
-                panels.setdefault(name.removeprefix(prefix), {})[prefix[:-1]] = values
+        panels = {
+            quantity: {label: self[name] for label, name in each.items()} for quantity, each in panels_of(self).items()
+        }
         if len(set(self.get("lr", ()))) > 1:
             panels["learning rate"] = {"train": self["lr"]}
-        return panels
+        return panels or {"loss": {}}
+
+
+def panels_of(columns: Collection[str]) -> dict[str, dict[str, str]]:
+    """Columns by quantity and label, so that `train_loss` and each validation set's loss share a panel."""
+    named = [name[6:-5] for name in columns if name.startswith("valid_") and name.endswith("_loss")]
+    sets = [] if "valid_loss" in columns else [name for name in named if f"train_{name}_loss" not in columns]
+    prefixes = [*(f"valid_{name}_" for name in sorted(sets, key=len, reverse=True)), "valid_", "train_"]
+    panels: dict[str, dict[str, str]] = {}
+    for name in columns:
+        if prefix := next((prefix for prefix in prefixes if name.startswith(prefix)), None):
+            panels.setdefault(name.removeprefix(prefix), {})[prefix[:-1]] = name
+    return panels
 
 
 def figure_for(path: str | os.PathLike[str] | None, figsize: tuple[float, float]) -> "Figure":
     """Pyplot's, unless it is for a file, which needs no display."""
-    if path is None:
-        from matplotlib import pyplot
-
-        return pyplot.figure(figsize=figsize, layout="constrained")
     from matplotlib.figure import Figure
 
-    return Figure(figsize=figsize, layout="constrained")
+    if path is not None:
+        return Figure(figsize=figsize, layout="constrained")
+    from matplotlib import pyplot
+
+    figure = pyplot.figure(figsize=figsize, layout="constrained")
+    if "inline" in pyplot.get_backend():
+        # A notebook shows a figure for being a cell's value, and at the cell's end for being open. Once is enough.
+        def show_once() -> None:
+            pyplot.close(figure)
+            delattr(figure, "_ipython_display_")
+            sys.modules["IPython.display"].display(figure)
+
+        figure._ipython_display_ = show_once  # type: ignore[attr-defined]
+    return figure
 
 
 def add_row(history: History, row: Mapping[str, Any]) -> None:
@@ -81,5 +98,5 @@ def add_row(history: History, row: Mapping[str, Any]) -> None:
         history.setdefault(name, [None] * length).append(row.get(name))
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return text.replace("$", r"\$")  # or matplotlib reads a user's name as a formula

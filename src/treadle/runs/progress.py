@@ -7,6 +7,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from treadle.runs.report.markup import tag
+
 Record = Mapping[str, Any]
 
 
@@ -116,7 +118,7 @@ class Bar(Lines):
         bar = ProgressBar(total=self._steps, completed=record["step"], width=30)
         epoch = _out_of("epoch", min(record["epoch"] + (not activity), self._epochs or sys.maxsize), self._epochs)
         top.add_row(bar, Text(epoch), Text(_out_of("step", record["step"], self._steps)), Text(activity, style="dim"))
-        losses = [f"loss {text}" for name, text in _results(record).items() if name == "train_loss"]
+        losses = _losses(record)
         figures = Text("  ".join([*losses, *self._pace(record)]), style="cyan")
         self._live.update(Group(top, figures), refresh=True)
         self._postpone()
@@ -138,12 +140,39 @@ class Bar(Lines):
             self._live.stop()
 
 
+class Notebook(Lines):
+    """The rows as lines, below a bar that a Jupyter cell redraws in place."""
+
+    interval = 0.5
+
+    def start(self, place: Record, steps: int | None, epochs: int | None) -> None:
+        super().start(place, steps, epochs)
+        self._handle = sys.modules["IPython.display"].display(self._drawn(place, ""), raw=True, display_id=True)
+
+    def show(self, record: Record, activity: str = "") -> None:
+        self._handle.update(self._drawn(record, activity), raw=True)
+        self._postpone()
+
+    def row(self, row: Record, *, best: bool) -> None:
+        super().row(row, best=best)
+        self.show(row)
+
+    def _drawn(self, record: Record, activity: str) -> dict[str, str]:
+        text = "  ".join(
+            [_out_of("step", record["step"], self._steps), *_losses(record), *self._pace(record), activity]
+        )
+        bar = tag("progress", **({"value": record["step"], "max": self._steps} if self._steps else {}))
+        return {"text/plain": text, "text/html": tag("div", bar, " ", tag("code", text, style="white-space:pre-wrap"))}
+
+
 def progress_for(wanted: bool, rank: int = 0) -> Progress:
     """The display that suits standard output."""
     if rank:
         return Silence()
     if not wanted:
         return Progress()
+    if hasattr(getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)(), "kernel"):
+        return Notebook()
     return Bar() if _shows(sys.stdout) and os.environ.get("TERM") != "dumb" else Lines()
 
 
@@ -160,6 +189,11 @@ def _shows(stream: Any) -> bool:
 
 def _results(record: Record) -> dict[str, str]:
     return {k: f"{v:#.4g}" for k, v in record.items() if k.startswith(("train_", "valid_")) and v is not None}
+
+
+def _losses(record: Record) -> list[str]:
+    results = _results(record).items()
+    return [f"{name[6:]} {text}" for name, text in results if name.startswith("train_") and name.endswith("_loss")]
 
 
 def _out_of(unit: str, done: int, total: int | None) -> str:

@@ -66,6 +66,7 @@ class BestTracker:
             return False
         self.best = None  # frees the old weights first
         self.best = weights() | {"epoch": row["epoch"], "step": row["step"], "monitor": self.monitor, "score": score}
+        self.best["mode"] = self.mode
         return True
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle.core.errors import ConfigError, warn
 from treadle.core.seeds import Stream, reseed
+from treadle.runs.logger import Logger
 
 HOOKS = ("on_start", "on_step", "on_log", "on_validation", "on_end")
 
@@ -17,7 +18,9 @@ class Callbacks:
     def __init__(self, trainer: object, callbacks: Iterable[Any]) -> None:
         if not isinstance(callbacks, Iterable) or isinstance(callbacks, str | Mapping):
             raise ConfigError("callbacks must be a list, as in callbacks=[callback].")
-        callbacks = [_checked(callback) for callback in callbacks]
+        callbacks = list(callbacks)
+        self.loggers = [callback for callback in callbacks if isinstance(callback, Logger)]
+        callbacks = [_checked(callback) for callback in callbacks if not isinstance(callback, Logger)]
         self._trainer = trainer
         self.hooks = {hook: [getattr(c, hook) for c in callbacks if hasattr(c, hook)] for hook in HOOKS}
         # By class, so that adding a logger between runs does not hand one callback another's state.

@@ -15,6 +15,7 @@ from treadle.training.learner import Learner
 from treadle.training.losses import is_torchs_module, settings_of
 from treadle.training.optimizers import group_names
 from treadle.training.run import Run
+from treadle.training.update import Update
 
 Description = dict[str, Any]
 
@@ -34,6 +35,7 @@ def describe(run: Run) -> Description:
         "seed": run.seeds.run,
         "model": _shapes(update.model),
         "loss_fn": {} if is_torchs_module(loss := learner.modules.get("loss_fn")) or loss is None else _shapes(loss),
+        "phases": [part.name for part in update.parts if part.name],
         "accumulate": learner.window,
         "precision": learner.precision,
         "clip_norm": update.clip_norm,
@@ -57,28 +59,40 @@ def remember_settings(learner: Learner, initial: Description) -> None:
     _SETTINGS[learner.update.optimizer] = initial, _settings(learner)
 
 
+def prefix_of(update: Update) -> str:
+    """Of the names of its settings."""
+    return f"phase.{update.name}." if update.name else ""
+
+
 def setting_name(key: str, group: int) -> str:
     """The name of a setting of one of the optimizer's parameter groups."""
     return f"optimizer.{group}.{key}" if group else f"optimizer.{key}"
 
 
 def _settings(learner: Learner) -> Description:
-    update, parameters = learner.update, learner.parameters()
+    parameters = learner.parameters()
+    settings = flattened({"trainable": {name: parameter.requires_grad for name, parameter in parameters.items()}})
+    for part in learner.update.parts:
+        settings |= {prefix_of(part) + name: value for name, value in _settings_of(part, parameters).items()}
+    return {name: _recordable(value) for name, value in settings.items()}
+
+
+def _settings_of(update: Update, parameters: Mapping[str, Tensor]) -> Description:
     groups = group_names(update.optimizer, parameters)
     digest = blake2b(repr(groups).encode(), digest_size=4).hexdigest()  # its state is matched by position
     settings = flattened(
         {
-            "trainable": {name: parameter.requires_grad for name, parameter in parameters.items()},
             "loss": settings_of(update.objective.function),
             "optimizer.class": type(update.optimizer).__name__,
             "optimizer.parameters": f"{'+'.join(str(len(group)) for group in groups)} tensors ({digest})",
             "schedule": {"class": None} if update.schedule is None else update.schedule.settings(),
+            **({"every": update.every, "clip_norm": update.clip_norm} if update.name else {}),
         }
     )
     for number, group in enumerate(update.optimizer.param_groups):
         chosen = _chosen(group, scheduled=update.schedule is not None)
         settings |= {setting_name(key, number): value for key, value in chosen.items()}
-    return {name: _recordable(value) for name, value in settings.items()}
+    return settings
 
 
 def _chosen(group: Mapping[str, Any], scheduled: bool) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Passes over data that change nothing: losses and metrics, and predictions."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import operator
@@ -19,6 +20,7 @@ from treadle.core.seeds import Stream, reseed
 from treadle.core.shards import reshard
 from treadle.data.fetch import NOTHING, Counted, is_something
 from treadle.metrics import Accuracy
+from treadle.training.analysis import Classified, each_example
 from treadle.training.means import Means, Reading, read_off_device, reading_of
 from treadle.training.objective import LossObjective, Objective, Output
 from treadle.training.scoring import Scoring
@@ -51,9 +53,16 @@ class Evaluator:
                 metric._follow(objective.loss.ignore_index, objective.loss.takes_logits)
 
     def evaluate(
-        self, batches: Iterable[Counted], seed: int | None = None, tick: Callable[[], None] = lambda: None
+        self,
+        batches: Iterable[Counted],
+        seed: int | None = None,
+        tick: Callable[[], None] = lambda: None,
+        kept: Classified | None = None,
     ) -> dict[str, float]:
-        """The weighted means of the loss and the logs, and the metrics. `tick` runs after each batch."""
+        """The weighted means of the loss and the logs, and the metrics. `tick` runs after each batch.
+
+        A classifier's results on each example are added to `kept`.
+        """
         means, readings, scoring = Means(), list[Reading](), self._scoring()
 
         def settle() -> None:
@@ -67,6 +76,8 @@ class Evaluator:
                     output, count = self.objective(self._model, *item)
                     readings.append(reading_of(output, count, self.objective.summed))
                     self._feed_metrics(scoring, number, output, count)
+                    if kept is not None:
+                        kept.add(number, self.objective, output)
                 if len(readings) == _MOST_UNREAD:
                     settle()
                 if turn % _BETWEEN_MEETINGS == 0:
@@ -78,11 +89,23 @@ class Evaluator:
 
     def predict(self, batches: Iterable[Counted], seed: int, order: Sequence[int] | None) -> Any:
         """The predictions for all batches, joined on the CPU and rearranged by `order`."""
+        return self._collect(self.objective.predict, batches, seed, order)
+
+    def analyze(self, batches: Iterable[Counted], seed: int, order: Sequence[int] | None) -> dict[str, Tensor]:
+        """The same for each example's loss and classes."""
+        results: dict[str, Tensor] = self._collect(
+            functools.partial(each_example, self.objective), batches, seed, order
+        )
+        return results
+
+    def _collect(
+        self, call: Callable[..., Any], batches: Iterable[Counted], seed: int, order: Sequence[int] | None
+    ) -> Any:
         own = []
         with self._evaluating():
-            for number, item in self._turns(batches, seed, self.objective.predict):
+            for number, item in self._turns(batches, seed, call):
                 if is_something(item):
-                    preds = self.objective.predict(self._model, *item)
+                    preds = call(self._model, *item)
                     # Copied, since a view would keep its batch alive, and a model may reuse its output.
                     own.append((number, map_tensors(lambda t: _widened(t).to("cpu", copy=True), preds), item[1]))
         every = sorted(itertools.chain.from_iterable(self.ranks.gather(own)), key=operator.itemgetter(0))

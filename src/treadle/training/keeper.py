@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from treadle.core.errors import CheckpointError, ResumeError
+from treadle.core.errors import CheckpointError, ResumeError, warnings_kept_in
 from treadle.core.shards import gathered
 from treadle.data import encoding
 from treadle.runs.directory import RunDirectory
@@ -18,8 +18,10 @@ from treadle.runs.portable import portable
 from treadle.runs.progress import Progress
 from treadle.runs.saver import Saver
 from treadle.training.description import describe
-from treadle.training.resume import check_schedule, resume
+from treadle.training.resume import check_schedules, resume
 from treadle.training.run import Run
+
+_BETWEEN_REPORTS = 30.0  # seconds, while a run is under way
 
 
 class Keeper:
@@ -34,7 +36,7 @@ class Keeper:
     @contextlib.contextmanager
     def opened(self, progress: Progress, seed_is_declared: bool) -> Iterator[None]:
         """Load the run that is there, if any, and be ready to write."""
-        check_schedule(self.run)
+        check_schedules(self.run)
         yield
 
     def log(self, record: Mapping[str, Any]) -> None:
@@ -65,14 +67,17 @@ class DirectoryKeeper(Keeper):
         self._ranks, self._saver = run.learner.ranks, Saver()
         self._description = self._ranks.firsts(describe(run))
         self._environment = environment(run.learner.device)
+        self._warnings: dict[str, str] = {}
+        self._report_due = time.perf_counter() + _BETWEEN_REPORTS
         self._saved_at: object = None
         self._saved_best: object = None
         portable({**run.learner.state_dict(), "callbacks": run.callbacks.state_dict()}, move=None)
 
     @contextlib.contextmanager
     def opened(self, progress: Progress, seed_is_declared: bool) -> Iterator[None]:
-        with contextlib.nullcontext() if self._ranks.rank else self.directory.owned():
+        with contextlib.nullcontext() if self._ranks.rank else self.directory.owned(), warnings_kept_in(self._warnings):
             self._open(progress, seed_is_declared)
+            self._warnings |= self.directory.record.get("warnings") or {}
             try:
                 yield
             except BaseException as error:
@@ -108,10 +113,13 @@ class DirectoryKeeper(Keeper):
         self._ranks.meet()
 
     def finish(self, status: str) -> None:
-        self._note({"status": status})
+        before = self.directory.record
+        self._note({"status": status, "warnings": dict(self._warnings)})
+        self.directory.write_report(if_missing=self.directory.record is before)
 
     def _start_writing(self, state: dict[str, Any]) -> None:
         step, best, standing = self.run.position.step, self.run.best, self._standing()
+        standing["warnings"] = dict(self._warnings)
         state = self._saver.snapshot(state | {"best": None}) | {"best": state["best"]}  # which is a copy already
 
         def write() -> None:
@@ -119,6 +127,9 @@ class DirectoryKeeper(Keeper):
             self.directory.save(step, state)
             self._save_best(best)  # second, so that best.pt is never ahead of the checkpoint that can remake it
             self._note(standing)
+            if time.perf_counter() >= self._report_due:
+                self.directory.write_report()
+                self._report_due = time.perf_counter() + _BETWEEN_REPORTS
 
         self._saver.start(write)
 
@@ -132,7 +143,7 @@ class DirectoryKeeper(Keeper):
         run, directory, changes = self.run, self.directory, list[Change]()
         state = self._latest()
         if state is None:
-            check_schedule(run)
+            check_schedules(run)
             if directory.record:
                 progress.say(f"{run.plan.run_dir} ended before its first checkpoint. Starting from step 0.")
         else:
@@ -195,8 +206,14 @@ class DirectoryKeeper(Keeper):
 
     def _standing(self) -> dict[str, Any]:
         at, best = self.run.position, self.run.best
-        summary = best and {key: best[key] for key in ("monitor", "score", "epoch", "step")}
-        return {"step": at.step, "epoch": at.epoch, "skipped": at.skipped, "best": summary}
+        summary = best and {key: best.get(key) for key in ("monitor", "mode", "score", "epoch", "step")}
+        return {
+            "step": at.step,
+            "epoch": at.epoch,
+            "skipped": at.skipped,
+            "best": summary,
+            "analysis": best and best.get("analysis"),
+        }
 
     def _place(self) -> object:
         return tuple(vars(self.run.position).values()), len(self.run.history.get("step", ()))

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ from treadle.training.optimizers import (
     parameters_of,
     refuse_strangers,
 )
+from treadle.training.phases import Phase, Phases, check_phases, no_eval_step
 from treadle.training.schedules import as_schedule
 from treadle.training.update import Update
 
@@ -43,7 +44,7 @@ class Learner:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[Phase],
         loss_fn: LossFunction | None,
         *,
         step: StepFunction | None = None,
@@ -60,33 +61,51 @@ class Learner:
     ) -> None:
         one_of("precision", precision, list(PRECISIONS))
         one_of("on_nonfinite", on_nonfinite, ("raise", "skip"))
-        if clip_norm is not None:
-            clip_norm = real_number("clip_norm", clip_norm, "a number above 0, or None", least=1e-300)
         if ema is not None:
             ema = real_number("ema", ema, "a decay from 0 to below 1, such as 0.999, or None", below=1)
         self.modules = modules_of(model, loss_fn)
-        check_optimizer(optimizer, self.modules.values(), precision)
-
         self.device = choose_device(device, model)
         self.precision = precision
         self.accumulate = whole_number("accumulate", accumulate)
-        self.ranks, make_update = _joined(self.device) if on_ranks else (Ranks(), Update)
+        self.ranks, kind = _joined(self.device) if on_ranks else (Ranks(), Update)
         self.window = self.accumulate * self.ranks.count  # the batches of one step
-        training, evaluating = self._objectives(loss_fn, step, eval_step)
+
+        def update_of(optimizer: Any, loss_fn: Any, step: Any, scheduler: Any, clip_norm: float | None) -> Update:
+            check_optimizer(optimizer, self.modules.values(), precision)
+            if clip_norm is not None:
+                clip_norm = real_number("clip_norm", clip_norm, "a number above 0, or None", least=1e-300)
+            return kind(
+                model,
+                optimizer,
+                self._objective(loss_fn, step),
+                schedule=as_schedule(scheduler, optimizer),
+                clip_norm=clip_norm,
+                scaler=torch.amp.GradScaler(self.device.type) if precision == "fp16" else None,
+                skip_nonfinite=on_nonfinite == "skip",
+            )
+
+        if isinstance(optimizer, Sequence):
+            check_phases(optimizer, loss_fn=loss_fn, step=step, scheduler=scheduler, clip_norm=clip_norm)
+            parts = [update_of(each.optimizer, None, each.step, each.scheduler, each.clip_norm) for each in optimizer]
+            self.update: Update = Phases(optimizer, parts)
+            evaluating = Objective(no_eval_step, self.device)
+        else:
+            self.update = update_of(optimizer, loss_fn, step, scheduler, clip_norm)
+            evaluating = self.update.objective
+        self.update.average = None if ema is None else Average(model, ema)
+        evaluating = evaluating if eval_step is None else self._objective(None, eval_step, "eval_step")
         self.evaluator = Evaluator(list(self.modules.values()), evaluating, metrics, self.ranks)
-        self.update = make_update(
-            model,
-            optimizer,
-            training,
-            schedule=as_schedule(scheduler, optimizer),
-            clip_norm=clip_norm,
-            scaler=torch.amp.GradScaler(self.device.type) if precision == "fp16" else None,
-            average=None if ema is None else Average(model, ema),
-            skip_nonfinite=on_nonfinite == "skip",
-        )
         for module in self.modules.values():
             move(module, self.device)
-        fit_state(optimizer)
+        for part in self.update.parts:
+            fit_state(part.optimizer)
+
+    def optimized(self) -> list[Tensor]:
+        return [parameter for part in self.update.parts for parameter in parameters_of(part.optimizer)]
+
+    def refuse_strangers(self) -> None:
+        for part in self.update.parts:
+            refuse_strangers(part.optimizer, self.modules.values())
 
     def parameters(self) -> dict[str, Tensor]:
         """The parameters of the model and of any loss module, under their bare names."""
@@ -98,12 +117,12 @@ class Learner:
 
     def start(self) -> None:
         """Make ready for a run."""
-        optimizer = self.update.optimizer
-        refuse_strangers(optimizer, self.modules.values())
+        self.refuse_strangers()
         self.enter_training_mode()
         if not self.ranks.rank:
             warn_of_idle_dropout(self.update.model)
-        fit_state(optimizer)
+        for part in self.update.parts:
+            fit_state(part.optimizer)
         self.update.watch = Watch(list(self.modules.values()))
         self.update.forget_readings()
         if self.update.average is not None:
@@ -131,7 +150,7 @@ class Learner:
 
     def enter_training_mode(self) -> None:
         for module in self.modules.values():
-            start_training(module, parameters_of(self.update.optimizer))
+            start_training(module, self.optimized())
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """The context in which the model has the weights that count: with `ema`, the average."""
@@ -151,52 +170,55 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         update, parameters = self.update, self.parameters()
-        parts = {"optimizer": update.optimizer, "schedule": update.schedule, "scaler": update.scaler}
-        states = {name: None if part is None else part.state_dict() for name, part in parts.items()}
         return {
             **{name: bare_state(module) for name, module in self.modules.items()},
             "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
             "ema": None if update.average is None else update.average.state_dict(),
-            "updates": [{**states, "groups": group_names(update.optimizer, parameters), "lr": update.lr}],
+            "updates": [_state_of(part, parameters) for part in update.parts],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load a checkpoint, with what a callback had unfrozen or added to the optimizer by then."""
-        update, [saved], parameters = self.update, state["updates"], self.parameters()
+        update, parameters = self.update, self.parameters()
         self.load_weights(state)
         if state["frozen"] is not None:
             frozen = set(state["frozen"])
             for name, parameter in parameters.items():
                 parameter.requires_grad_(name not in frozen)
-        for names in saved["groups"][len(update.optimizer.param_groups) :]:
-            update.optimizer.add_param_group({"params": [parameters[name] for name in names]})
         same = all(state["model"][name].dtype == p.dtype for name, p in parameters.items() if name in state["model"])
-        load_optimizer(update.optimizer, saved["optimizer"], keep_dtypes=same)
-        update.lr = saved["lr"]
-        if update.schedule is not None and saved["schedule"] is not None:
-            update.schedule.load_state_dict(saved["schedule"])
-        if update.scaler is not None and saved["scaler"]:
-            update.scaler.load_state_dict(saved["scaler"])
+        for part, saved in zip(update.parts, state["updates"], strict=True):
+            _load_into(part, saved, parameters, keep_dtypes=same)
+        update.lr = state["updates"][0]["lr"]
         if update.average is not None:
             update.average.load_state_dict(state["ema"] or {})
 
-    def _objectives(
-        self, loss_fn: LossFunction | None, step: StepFunction | None, eval_step: StepFunction | None
-    ) -> tuple[Objective, Objective]:
-        def of(name: str, function: StepFunction) -> Objective:
-            check_function(name, function, f"{name}(model, batch)")
-            return Objective(function, self.device, self.precision)
-
+    def _objective(self, loss_fn: LossFunction | None, step: StepFunction | None, name: str = "step") -> Objective:
         if step is not None and loss_fn is None:
-            training = of("step", step)
-        elif loss_fn is not None and step is None:
-            training = LossObjective(loss_fn, self.device, self.precision)
-        else:
-            raise ConfigError(
-                "give exactly one of loss_fn and step: loss_fn(preds, targets) for batches of "
-                "(inputs, targets), or step(model, batch) for anything else."
-            )
-        return training, training if eval_step is None else of("eval_step", eval_step)
+            check_function(name, step, f"{name}(model, batch)")
+            return Objective(step, self.device, self.precision)
+        if loss_fn is not None and step is None:
+            return LossObjective(loss_fn, self.device, self.precision)
+        raise ConfigError(
+            "give exactly one of loss_fn and step: loss_fn(preds, targets) for batches of "
+            "(inputs, targets), or step(model, batch) for anything else."
+        )
+
+
+def _state_of(update: Update, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
+    pieces = {"optimizer": update.optimizer, "schedule": update.schedule, "scaler": update.scaler}
+    states = {name: None if piece is None else piece.state_dict() for name, piece in pieces.items()}
+    return {**states, "groups": group_names(update.optimizer, parameters), "lr": update.lr}
+
+
+def _load_into(update: Update, saved: Mapping[str, Any], parameters: Mapping[str, Tensor], keep_dtypes: bool) -> None:
+    for names in saved["groups"][len(update.optimizer.param_groups) :]:
+        update.optimizer.add_param_group({"params": [parameters[name] for name in names]})
+    load_optimizer(update.optimizer, saved["optimizer"], keep_dtypes=keep_dtypes)
+    update.lr = saved["lr"]
+    if update.schedule is not None and saved["schedule"] is not None:
+        update.schedule.load_state_dict(saved["schedule"])
+    if update.scaler is not None and saved["scaler"]:
+        update.scaler.load_state_dict(saved["scaler"])
 
 
 def _joined(device: torch.device) -> tuple[Ranks, Callable[..., Update]]:

@@ -11,15 +11,17 @@ from treadle.core.modules import modes_of, set_modes, unwrapped
 from treadle.core.shards import sharded_parts
 from treadle.data.fetch import Counted
 from treadle.runs.history import add_row
+from treadle.runs.logger import Start
 from treadle.runs.progress import Progress, duration
 from treadle.runs.signals import Interrupted, Signals
 from treadle.runs.usage import Usage
+from treadle.training.analysis import Classified
 from treadle.training.best import score_in
 from treadle.training.keeper import Keeper
 from treadle.training.memory import advise_on_memory
 from treadle.training.meter import Stretch
 from treadle.training.mistakes.finding import Finding, warn_of
-from treadle.training.mistakes.loaders import loader_findings
+from treadle.training.mistakes.loaders import is_in_order, loader_findings
 from treadle.training.mistakes.lookout import Lookout
 from treadle.training.mistakes.rates import rate_findings
 from treadle.training.requests import Requests
@@ -48,6 +50,7 @@ class Loop:
         self._root, self._modes = unwrapped(self.update.model), modes_of(self.update.model)
         self._next_due = -math.inf  # by the clock
         self._shown: dict[str, Any] = {}
+        self._loggers, self._status = [] if self.ranks.rank else run.callbacks.loggers, "failed"
         self._sharded = sharded_parts(self.update.model)
         self._usage = Usage(run.learner.device)
         self._starvation = Starvation(run, self._usage)
@@ -58,8 +61,10 @@ class Loop:
     def train(self) -> None:
         """Train until the run is over, or is told to stop."""
         first, began = self.at.step, time.perf_counter()
-        with contextlib.closing(self.plan.train):
+        with contextlib.closing(self.plan.train), self._logging():
             with self._displaying(), contextlib.suppress(Interrupted):
+                for logger in self._loggers:
+                    logger.begin(Start(self.plan.run_dir, self.plan.config, self.at.step))
                 self._call("on_start", self._place())
                 self.meter.start_clock()
                 while self._report():
@@ -84,6 +89,8 @@ class Loop:
                 raise
             at.batch += len(window)
             if stepped := skip is None:
+                if self.update.left_out is not None:
+                    self._count_skip(self.update.left_out)
                 at.step, at.idle = at.step + 1, 0
             else:
                 self._note_no_update(skip)
@@ -96,7 +103,8 @@ class Loop:
     def _first_step(self, window: list[Counted], step: int, key: Key) -> Skip | None:
         """The run's first update, with an eye on it for known mistakes."""
         self._step, found = self.update, list[Finding]()
-        warn_of([*loader_findings(self.run), *rate_findings(self.run)])
+        warn_of(loader_findings(self.run))
+        warn_of(finding for part in self.update.parts for finding in rate_findings(self.run, part))
         lookout = Lookout(self.run.learner, found.append)
         try:
             with lookout.watching(self.update.objective, window[0]):
@@ -164,8 +172,8 @@ class Loop:
         if all_idle and self._last_skip not in (None, Skip.OVERFLOW):
             raise self._stuck()
         at.epoch, at.batch = at.epoch + 1, 0
-        if self.update.schedule is not None:
-            self.update.schedule.tick("epoch")
+        for schedule in self.update.schedules("epoch"):
+            schedule.tick("epoch")
         if row_is_current and self.run.history and self.run.last_row("step") == at.step:
             self.run.history["epoch"][-1] = at.epoch  # that step turns out to have been the epoch's last
 
@@ -183,6 +191,8 @@ class Loop:
         row = self._add_row(scores, is_scheduled) if has_row else None
         self.keeper.log(line)
         self._shown, self.meter.line = line, Stretch()
+        for logger in self._loggers:
+            logger.send(line)
         if is_log_point:
             self._call("on_log", line)
         if row is not None:
@@ -198,6 +208,7 @@ class Loop:
             if time.perf_counter() >= self.progress.due:
                 self.progress.show(self._shown | self._place(), "validating")
 
+        self._classified = Classified()
         run.check_weights()
         run.learner.share_buffers()
         try:
@@ -205,9 +216,10 @@ class Loop:
                 for prefix, feed in self.plan.valid.items():
                     self.requests.check()
                     with contextlib.closing(feed.epoch(run.seeds.valid[prefix], pin=self._pin)) as batches:
-                        results = run.learner.evaluator.evaluate(batches, run.seeds.run, tick)
+                        kept = self._classified if self.keeper.can_resume and run.tracker and not scores else None
+                        results = run.learner.evaluator.evaluate(batches, run.seeds.run, tick, kept)
                     scores |= {prefix + name: value for name, value in results.items()}
-            if run.tracker is not None or (self.update.schedule and self.update.schedule.unit == "validation"):
+            if run.tracker is not None or self.update.schedules("validation"):
                 score_in(self._measured(self.meter.row, scores), self.plan.monitor)
         except Exception as error:
             advise_on_memory(error)
@@ -217,12 +229,18 @@ class Loop:
 
     def _add_row(self, scores: dict[str, float], is_scheduled: bool) -> dict[str, Any]:
         """A row that only closes the run moves neither patience nor the rate, in case the run is extended."""
-        run, schedule = self.run, self.update.schedule
+        run = self.run
         row, self.meter.row = self._measured(self.meter.row, scores), Stretch()
         add_row(run.history, row)
         with self.meter.paused():
             is_best = run.tracker is not None and run.tracker.observe(row, run.learner.weights, counts=is_scheduled)
-            if is_scheduled and schedule is not None and schedule.unit == "validation":
+            if is_best and run.best is not None and self.keeper.can_resume:
+                first = next(iter(self.plan.valid.values())).data
+                is_whole = is_in_order(first) and not getattr(first, "skipped", None)
+                run.best["analysis"] = self._classified.summary(
+                    self.ranks, is_in_order=all(self.ranks.gather(is_whole))
+                )
+            for schedule in self.update.schedules("validation") if is_scheduled else ():
                 schedule.tick("validation", score_in(row, self.plan.monitor))
             self.progress.row(row, best=is_best)
         return row
@@ -230,9 +248,13 @@ class Loop:
     def _note_no_update(self, skip: Skip | None) -> None:
         at, self._last_skip = self.at, skip
         at.idle += 1
-        at.skipped += skip is not Skip.EMPTY
         if at.idle >= _MOST_IDLE:
             raise self._stuck()
+        self._count_skip(skip)
+
+    def _count_skip(self, skip: Skip | None) -> None:
+        at = self.at
+        at.skipped += skip is not Skip.EMPTY
         if skip is Skip.NON_FINITE and at.skipped == 1:
             warn(
                 "nonfinite-skipped",
@@ -272,6 +294,7 @@ class Loop:
                 run.learner.load_weights(run.best)
             if steps:
                 self.progress.summary(self._summary(status, seconds))
+        self._status = status
         self.keeper.finish(status)
         self._call("on_end", self._place() | {"status": status})
 
@@ -284,6 +307,14 @@ class Loop:
         return line + f" Saved in {self.plan.run_dir}." * self.keeper.can_resume
 
     @contextlib.contextmanager
+    def _logging(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for logger in self._loggers:
+                logger.end(self._status)
+
+    @contextlib.contextmanager
     def _displaying(self) -> Iterator[None]:
         left = self.run.left()["step"]
         try:
@@ -293,9 +324,7 @@ class Loop:
             self.progress.close()
 
     def _show(self) -> None:
-        if (
-            self.run.learner.device.type == "cpu" and self.ranks.count == 1
-        ):  # otherwise, losses are read at log points only
+        if self.run.learner.device.type == "cpu" and self.ranks.count == 1:  # or else only at log points
             self.meter.settle()
             if self.meter.line.examples:
                 self._shown = self._measured(self.meter.line, {})
@@ -303,7 +332,9 @@ class Loop:
         self.progress.show(trained | self._place())
 
     def _measured(self, stretch: Stretch, scores: dict[str, float]) -> dict[str, Any]:
-        record = self._place() | stretch.losses() | scores | {"lr": self.update.lr} | stretch.pace()
+        record = (
+            self._place() | stretch.losses(self.run.loss_columns()) | scores | {"lr": self.update.lr} | stretch.pace()
+        )
         may_skip = self.update.skip_nonfinite or self.update.scaler is not None
         return record | {"skipped": self.at.skipped} if may_skip else record
 

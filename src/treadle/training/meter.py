@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import operator
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,8 +22,8 @@ class Stretch:
     seconds: float = 0.0
     waited: float = 0.0
 
-    def losses(self) -> dict[str, float | None]:
-        return {"train_loss": None} | {f"train_{name}": mean for name, mean in self.means.values().items()}
+    def losses(self, columns: Iterable[str]) -> dict[str, float | None]:
+        return dict.fromkeys(columns) | {f"train_{name}": mean for name, mean in self.means.values().items()}
 
     def pace(self) -> dict[str, float | None]:
         if not (self.examples and self.seconds):

@@ -10,9 +10,10 @@ from typing import Any
 from treadle.core.errors import ConfigError, ResumeError, warn
 from treadle.core.modules import bare_state
 from treadle.runs.experiment import Change, changes_between, refuse_unaccepted
-from treadle.training.description import Description, setting_name
+from treadle.training.description import Description, prefix_of, setting_name
 from treadle.training.optimizers import group_names
 from treadle.training.run import Run
+from treadle.training.update import Update
 
 STEPS_OF_A_RUN = "epochs * ceil(len(train) / (accumulate * treadle.ranks()))"
 
@@ -25,26 +26,35 @@ def resume(run: Run, description: Description, state: dict[str, Any]) -> list[Ch
     refuse_unaccepted(changes, run.plan.accept_changes, str(run.plan.run_dir))
     _refuse_other_groups(run, state)
     names = {change.name for change in changes}
-    ticks = _retune(run, state, names)
+    pairs = list(zip(run.learner.update.parts, state["updates"], strict=True))
+    replays = [_retune(run, part, saved, state["position"], names) for part, saved in pairs]
     _forget_outdated(run, state, names)
 
     run.load_progress(state)
-    schedule, saved = run.learner.update.schedule, state["updates"][0]["schedule"]
-    if schedule is not None:
-        done = schedule.done() + ticks if saved is None else saved["scheduler"].get("last_epoch", 0)
-        _refuse_spent_schedule(run, state, done)
-        check_schedule(run, done)
+    for (part, saved), ticks in zip(pairs, replays, strict=True):
+        if part.schedule is not None:
+            kept = saved["schedule"]
+            done = part.schedule.done() + ticks if kept is None else kept["scheduler"].get("last_epoch", 0)
+            _refuse_spent_schedule(run, part, saved, state["budget"], done)
+            _check_schedule(run, part, done)
     run.load_learning(state)
-    if schedule is not None and not run.is_over:
-        for _ in range(ticks):
-            schedule.tick(schedule.unit)
+    for (part, _), ticks in zip(pairs, replays, strict=True):
+        for _ in range(0 if run.is_over else ticks):
+            assert part.schedule is not None
+            part.schedule.tick(part.schedule.unit)
     return changes
 
 
-def check_schedule(run: Run, done: int | None = None) -> None:
+def check_schedules(run: Run) -> None:
+    for part in run.learner.update.parts:
+        if part.schedule is not None:
+            _check_schedule(run, part, part.schedule.done())
+
+
+def _check_schedule(run: Run, update: Update, done: int) -> None:
     """Say before training if the run will outlast its schedule, which has made `done` ticks."""
-    schedule = run.learner.update.schedule
-    if schedule is None or (message := short_schedule(run, schedule.done() if done is None else done)) is None:
+    schedule = update.schedule
+    if schedule is None or (message := short_schedule(run, update, done)) is None:
         return
     if schedule.fails_at_end():
         raise ConfigError(message)
@@ -52,11 +62,15 @@ def check_schedule(run: Run, done: int | None = None) -> None:
         warn("schedule-length", message)
 
 
-def short_schedule(run: Run, done: int) -> str | None:
+def short_schedule(run: Run, update: Update, done: int) -> str | None:
     """What to say if the run will outlast its schedule."""
-    schedule = run.learner.update.schedule
+    schedule = update.schedule
     # The rate at its very end is still the schedule's.
-    if schedule is None or run.is_over or (overrun := _overrun(run, done)) < (1 if schedule.fails_at_end() else 2):
+    if (
+        schedule is None
+        or run.is_over
+        or (overrun := _overrun(run, update, done)) < (1 if schedule.fails_at_end() else 2)
+    ):
         return None
     return (
         f"scheduler: the {type(schedule.scheduler).__name__} ends {overrun} {schedule.unit}{'s' * (overrun > 1)} "
@@ -65,21 +79,20 @@ def short_schedule(run: Run, done: int) -> str | None:
     )
 
 
-def _overrun(run: Run, done: int) -> int:
-    schedule = run.learner.update.schedule
+def _overrun(run: Run, update: Update, done: int) -> int:
+    schedule = update.schedule
     assert schedule is not None
-    needed, length = run.left().get(schedule.unit), schedule.length()
+    needed, length = run.left(update).get(schedule.unit), schedule.length()
     return 0 if needed is None or length is None else max(done + needed - length, 0)
 
 
-def _refuse_spent_schedule(run: Run, state: Mapping[str, Any], done: int) -> None:
-    totals = [(old, getattr(run.plan.budget, unit)) for unit, old in state["budget"].items()]
+def _refuse_spent_schedule(run: Run, update: Update, saved: Any, budget: Mapping[str, Any], done: int) -> None:
+    totals = [(old, getattr(run.plan.budget, unit)) for unit, old in budget.items()]
     extended = any(old is not None and (new is None or new > old) for old, new in totals)
     if not extended or run.is_over or "schedule" in run.plan.accept_changes:
         return
-    [saved] = state["updates"]
     at_zero = saved["schedule"] is not None and not any(g.get("lr", 1) for g in saved["optimizer"]["param_groups"])
-    if at_zero or _overrun(run, done):
+    if at_zero or _overrun(run, update, done):
         raise ResumeError(
             f"extending {run.plan.run_dir} would take it past the end of its learning-rate schedule, where the rate "
             "stays at zero, climbs back or fails.\nGive the scheduler the new length, and pass "
@@ -90,8 +103,10 @@ def _refuse_spent_schedule(run: Run, state: Mapping[str, Any], done: int) -> Non
 
 def _refuse_other_groups(run: Run, state: Mapping[str, Any]) -> None:
     """Groups that the run had added are added again on loading. Any other difference cannot be mended."""
-    live = group_names(run.learner.update.optimizer, run.learner.parameters())
-    if live != state["updates"][0]["groups"][: len(live)]:
+    live = [group_names(part.optimizer, run.learner.parameters()) for part in run.learner.update.parts]
+    if len(live) != len(state["updates"]) or any(
+        groups != saved["groups"][: len(groups)] for groups, saved in zip(live, state["updates"], strict=True)
+    ):
         raise ResumeError(
             f"the optimizer has parameter groups that it lacked when {run.plan.run_dir} was saved. "
             "Build it afresh, as at the start of the run."
@@ -100,7 +115,7 @@ def _refuse_other_groups(run: Run, state: Mapping[str, Any]) -> None:
 
 def _forget_outdated(run: Run, state: dict[str, Any], names: set[str]) -> None:
     """Take out of a checkpoint what the accepted changes have made meaningless."""
-    parts, [saved] = {name.partition(".")[0] for name in names}, state["updates"]
+    parts = {name.partition(".")[0] for name in names}
     if names & {"seed", "train.seed"}:
         state["seeds"] = None
     if parts & {"seed", "train"}:  # the position in the epoch meant other batches
@@ -111,18 +126,19 @@ def _forget_outdated(run: Run, state: dict[str, Any], names: set[str]) -> None:
         state["loss_fn"] = bare_state(run.learner.modules["loss_fn"])
     if parts & {"valid", "best", "loss"}:  # the old scores say nothing about the new ones
         state["best"] = None
-        if saved["schedule"] is not None and saved["schedule"]["unit"] == "validation":
-            plateau = saved["schedule"]["scheduler"]
-            plateau |= {"best": plateau["mode_worse"], "num_bad_epochs": 0}
+        for schedule in (saved["schedule"] for saved in state["updates"]):
+            if schedule is not None and schedule["unit"] == "validation":
+                plateau = schedule["scheduler"]
+                plateau |= {"best": plateau["mode_worse"], "num_bad_epochs": 0}
 
 
-def _retune(run: Run, state: dict[str, Any], names: set[str]) -> int:
+def _retune(run: Run, update: Update, saved: Any, position: Mapping[str, int], changed: set[str]) -> int:
     """Edit a checkpoint so that accepted settings take effect, and return the scheduler ticks to replay.
 
     A scheduler's state is tied to its settings. So the one that the user built now is kept, and is stepped
     up to where the run is.
     """
-    update, [saved] = run.learner.update, state["updates"]
+    names = {name.removeprefix(prefix_of(update)) for name in changed}
     schedule = update.schedule
     rescheduled = any(name.startswith("schedule.") for name in names)
     retuned = any(name.startswith("optimizer.") for name in names) or "schedule" in run.plan.accept_changes
@@ -137,4 +153,5 @@ def _retune(run: Run, state: dict[str, Any], names: set[str]) -> int:
     if schedule is None or not replays:
         return 0
     same_unit = old is not None and old["unit"] == schedule.unit
-    return int((old["ticks"] if same_unit else state["position"][schedule.unit]) - schedule.ticks)
+    passed = position[schedule.unit] // (update.every if schedule.unit == "step" else 1)
+    return int((old["ticks"] if same_unit else passed) - schedule.ticks)

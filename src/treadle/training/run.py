@@ -15,7 +15,9 @@ from treadle.training.finite import non_finite
 from treadle.training.learner import Learner
 from treadle.training.meter import Meter
 from treadle.training.objective import LossObjective
+from treadle.training.phases import no_eval_step
 from treadle.training.plan import Plan, Position
+from treadle.training.update import Update
 
 
 @dataclass
@@ -64,9 +66,18 @@ class Run:
         """The step or the epoch of the history's last row, or 0."""
         return int(self.history[column][-1]) if self.history else 0
 
-    def left(self) -> dict[str, int | None]:
-        """The steps and the epochs to come, where known."""
-        return self.plan.budget.left(self.position, self.plan.train.length, self.learner.window)
+    def left(self, part: Update | None = None) -> dict[str, int | None]:
+        """The steps and the epochs to come, where known; or of the steps, those of one phase."""
+        left, done = (
+            self.plan.budget.left(self.position, self.plan.train.length, self.learner.window),
+            self.position.step,
+        )
+        if part is not None and left["step"] is not None:
+            left["step"] = (done + left["step"]) // part.every - done // part.every
+        return left
+
+    def loss_columns(self) -> list[str]:
+        return [f"train_{part.name}_loss" if part.name else "train_loss" for part in self.learner.update.parts]
 
     def check_weights(self) -> None:
         """Raise if a weight is no longer finite, which a finite loss does not rule out."""
@@ -107,19 +118,21 @@ class Run:
 
     def _check_monitor(self) -> None:
         """Refuse now what is sure to fail at the first validation."""
-        plan, schedule, evaluator = self.plan, self.learner.update.schedule, self.learner.evaluator
-        plateau = schedule.scheduler if schedule is not None and schedule.unit == "validation" else None
-        if plateau is not None and not plan.valid:
-            raise ConfigError("scheduler: ReduceLROnPlateau follows a validation score. Pass valid to fit.")
-        if plateau is not None and plateau.mode != (mode := self.tracker.mode if self.tracker else "min"):
-            raise ConfigError(
-                f'scheduler has mode="{plateau.mode}", but follows "{plan.monitor}", whose mode is "{mode}". '
-                "Make them agree, or choose what both follow with best=Best(monitor, mode)."
-            )
+        plan, evaluator = self.plan, self.learner.evaluator
+        if plan.valid and evaluator.objective.function is no_eval_step:
+            no_eval_step(None, None)
+        for plateau in (schedule.scheduler for schedule in self.learner.update.schedules("validation")):
+            if not plan.valid:
+                raise ConfigError("scheduler: ReduceLROnPlateau follows a validation score. Pass valid to fit.")
+            if plateau.mode != (mode := self.tracker.mode if self.tracker else "min"):
+                raise ConfigError(
+                    f'scheduler has mode="{plateau.mode}", but follows "{plan.monitor}", whose mode is "{mode}". '
+                    "Make them agree, or choose what both follow with best=Best(monitor, mode)."
+                )
         if self.tracker is None:
             return
         known = [
-            "train_loss",
+            *self.loss_columns(),
             *(prefix + name for prefix in plan.valid for name in ["loss", *evaluator.metrics]),
         ]
         # A metric may give a dict, and a step function may log anything.

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -19,6 +19,7 @@ from treadle.data.fetch import Counted
 from treadle.runs.history import History
 from treadle.runs.progress import progress_for
 from treadle.runs.signals import Signals
+from treadle.training.analysis import Analysis
 from treadle.training.best import Best
 from treadle.training.callbacks import Callbacks
 from treadle.training.description import initial_settings, remember_settings
@@ -26,7 +27,7 @@ from treadle.training.keeper import keeper_for
 from treadle.training.learner import Learner
 from treadle.training.loop import Loop
 from treadle.training.objective import LossFunction, StepFunction
-from treadle.training.optimizers import refuse_strangers
+from treadle.training.phases import Phase
 from treadle.training.plan import Plan
 from treadle.training.run import Run
 
@@ -37,6 +38,7 @@ class Trainer:
     """Trains a model that you built, with an optimizer that you built.
 
     Args:
+        optimizer: Or for several, a list of `Phase`s, which have the steps, schedulers and clipping.
         loss_fn: `loss_fn(preds, targets)`, for batches of `(inputs, targets)`.
         step: `step(model, batch)`, in place of `loss_fn`. It returns a mean loss or an `Output`.
         eval_step: The same for evaluation, if that differs from training.
@@ -55,7 +57,7 @@ class Trainer:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[Phase],
         loss_fn: LossFunction | None = None,
         *,
         step: StepFunction | None = None,
@@ -88,7 +90,7 @@ class Trainer:
             on_nonfinite=on_nonfinite,
             on_ranks=ranks() > 1,
         )
-        refuse_strangers(optimizer, self._learner.modules.values())
+        self._learner.refuse_strangers()
         self._progress = progress
         self._declared_seed = declared_seed()
         self._seed = torch.initial_seed() if self._declared_seed is None else self._declared_seed
@@ -192,6 +194,15 @@ class Trainer:
         loader, order = for_prediction(loader)
         with self._reading(loader, labels=False) as (batches, seed):
             return self._learner.evaluator.predict(batches, seed, self._learner.ranks.firsts(order))
+
+    def analyze(self, loader: Iterable[Any]) -> Analysis:
+        """Each example's loss in dataset order, the worst examples, and for a classifier what it confuses."""
+        check_batches(loader, "loader")
+        loader, order = for_prediction(loader)
+        with self._reading(loader, labels=True) as (batches, seed):
+            results = self._learner.evaluator.analyze(batches, seed, self._learner.ranks.firsts(order))
+        classes = (feed_for(loader, "loader").encoding or {}).get("classes")
+        return Analysis(results["losses"], results.get("predicted"), results.get("targets"), classes)
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """A context in which the model has the averaged weights of `ema`, to sample from or to save."""

@@ -1,8 +1,9 @@
 """One step: the only place where gradients are computed and weights change."""
 
+import contextlib
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from treadle.training.finite import Watch, clip, gradient_norm, non_finite
 from treadle.training.means import Reading, read_off_device, reading_of
 from treadle.training.objective import Objective, Output
 from treadle.training.optimizers import parameters_of
-from treadle.training.schedules import Schedule
+from treadle.training.schedules import Schedule, Unit
 from treadle.training.stepper import Stepper
 
 Key = tuple[int, int, Sequence[int]]  # what decides a window's draws: a seed, an epoch, and its batches' numbers
@@ -60,6 +61,10 @@ class Update:
         self.scaler = scaler
         self.average = average
         self.skip_nonfinite = skip_nonfinite
+        self.parts = [self]  # one for each optimizer
+        self.name, self.every, self.place = "", 1, 0  # as one of several phases
+        self.others: list[torch.optim.Optimizer] = []  # those of the other phases
+        self.left_out: Skip | None = None  # why a phase had no part in the last step, though others had
         self.watch: Watch | None = None  # a run sets it, and skipping needs it
         self.lr: float | None = None  # of the last step
         self._stepper = Stepper(optimizer)
@@ -77,7 +82,7 @@ class Update:
             if batch is None and not examples:  # the Loader skipped all of it
                 continue
             if key is not None:
-                reseed(key[0], Stream.STEP, key[1], key[2][number])
+                reseed(key[0], Stream.STEP, key[1], key[2][number], self.place)
             output, count = self._forward(batch, examples)
             if count == 0:
                 continue
@@ -98,7 +103,7 @@ class Update:
             return self._skip(skip)
 
         if key is not None and (self.schedule is not None or self._stepper.runs_other_code):
-            reseed(key[0], Stream.UPDATE, step)
+            reseed(key[0], Stream.UPDATE, step, self.place)
         self.lr = float(self.optimizer.param_groups[0].get("lr") or 0.0)
         if self.scaler is None:
             self._stepper.step()
@@ -110,6 +115,22 @@ class Update:
         if self.average is not None:
             self.average.update()
         return None
+
+    @contextlib.contextmanager
+    def others_resting(self) -> Iterator[None]:
+        """A context in which what only other phases train gets no gradient."""
+        own = {id(parameter) for parameter in parameters_of(self.optimizer)}
+        resting = [p for other in self.others for p in parameters_of(other) if p.requires_grad and id(p) not in own]
+        for parameter in resting:
+            parameter.requires_grad = False
+        try:
+            yield
+        finally:
+            for parameter in resting:
+                parameter.requires_grad = True
+
+    def schedules(self, unit: Unit) -> list[Schedule]:
+        return [part.schedule for part in self.parts if part.schedule is not None and part.schedule.unit == unit]
 
     def take_readings(self) -> list[Reading]:
         """What the batches since the last call reported, as numbers. This waits for the device."""

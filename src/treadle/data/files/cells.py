@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.core.errors import ConfigError, DataError, note, notes_to
+from treadle.core.errors import DataError, missing_extra, note, notes_to
 from treadle.data.files.layout import Hints, Layout, layout_of, rows_of
 from treadle.data.files.text import binary_kind, encoding_of_text, folded, unreadable
 
@@ -25,10 +25,7 @@ try:
     import pyarrow.compute as pc
     import pyarrow.csv
 except ImportError:
-    raise ConfigError(
-        "tables are read with pyarrow, which is not installed. Install it with: pip install pyarrow "
-        '(or install Treadle with its extra: pip install ".[tables]")'
-    ) from None
+    raise missing_extra("pyarrow", "tables") from None
 
 from treadle.data.files import numerals
 

@@ -14,7 +14,6 @@ from treadle.training.learner import Learner
 from treadle.training.mistakes.finding import Finding, some
 from treadle.training.mistakes.loss_calls import Listener, LossCall
 from treadle.training.objective import LossObjective, Objective, Output
-from treadle.training.optimizers import parameters_of
 
 _LARGE, _TINY = 20, 0.005  # inputs' root mean square, and their largest
 _WEIGHING = (nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase)
@@ -61,7 +60,7 @@ class Lookout:
         if sharded_parts(self.learner.update.model):  # whose passes run on copies of the parameters
             return
         named = self.learner.parameters()
-        optimized = {id(parameter) for parameter in parameters_of(self.learner.update.optimizer)}
+        optimized = {id(parameter) for parameter in self.learner.optimized()}
         strays = [name for name, p in named.items() if id(p) in self._reached and id(p) not in optimized]
         if strays:
             self.found(

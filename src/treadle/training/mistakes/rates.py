@@ -13,6 +13,7 @@ from treadle.training.optimizers import copy_of
 from treadle.training.resume import STEPS_OF_A_RUN
 from treadle.training.run import Run
 from treadle.training.schedules import Schedule
+from treadle.training.update import Update
 
 _COLLAPSED = 0.0101  # of the peak: two cuts to a tenth
 _HORIZON = 3000  # ticks to look ahead
@@ -32,8 +33,8 @@ def coming_rates(schedule: Schedule, optimizer: Any) -> Iterator[list[float]]:
             scheduler.step()
 
 
-def rate_findings(run: Run) -> Iterator[Finding]:
-    schedule, left = run.learner.update.schedule, run.left()
+def rate_findings(run: Run, update: Update) -> Iterator[Finding]:
+    schedule, left = update.schedule, run.left(update)
     if schedule is None or schedule.unit != "step" or schedule.done() or not schedule.is_torchs():
         return
     steps, name = left["step"] or _HORIZON, type(schedule.scheduler).__name__
@@ -48,7 +49,7 @@ def rate_findings(run: Run) -> Iterator[Finding]:
     if length and length == left["epoch"] and steps >= 3 * length:
         fate = f"runs its whole course in {length} of the run's {steps:,} steps"
         yield Finding("lr-collapses", f"the {name} is stepped after every update, so it {fate}. {remedy}")
-    elif at := _collapse(map(max, coming_rates(schedule, run.learner.update.optimizer)), min(steps, _HORIZON)):
+    elif at := _collapse(map(max, coming_rates(schedule, update.optimizer)), min(steps, _HORIZON)):
         fate = f"is down to 1% of its peak by step {at}" + (f" of {steps:,}" if left["step"] else "")
         yield Finding("lr-collapses", f"the {name} is stepped after every update, so the rate {fate}. {remedy}")
 

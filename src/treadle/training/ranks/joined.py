@@ -115,7 +115,8 @@ class Joined(Ranks):
         kinds = (kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
         text = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
         reasons = self.gather_now(None if error is None else (next(kinds, "TreadleError"), text))
-        self.after_failure()
+        for clear_up in self.after_failure:
+            clear_up()
         if error is None:
             other, (kind, text) = next((other, reason) for other, reason in enumerate(reasons) if reason)
             known = getattr(errors, kind)

@@ -31,7 +31,7 @@ class SharedUpdate(Update):
     def __init__(self, *arguments: Any, ranks: Joined, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.ranks, self.gradients = ranks, Gradients(self.model, self.optimizer, ranks)
-        ranks.after_failure = self.gradients.abandon
+        ranks.after_failure.append(self.gradients.abandon)
         self._called = without_ddp(self.model)
         self._real: list[bool] = []  # for each pass that is yet to come
         self._common_unit = 0.0

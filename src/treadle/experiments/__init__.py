@@ -1,0 +1,1 @@
+"""What comes after a run, or of many: comparing, reporting, tracking and exporting."""

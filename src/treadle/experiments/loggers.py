@@ -1,0 +1,82 @@
+"""Callbacks that send a run's log to a tracker. One that fails gives a warning, and the run goes on."""
+
+import os
+import re
+import time
+from pathlib import Path
+
+from treadle.core.errors import missing_extra
+from treadle.runs.experiment import flattened
+from treadle.runs.logger import Logger, Start
+from treadle.runs.report.page import shown
+
+
+class TensorBoard(Logger):
+    """Writes to `log_dir`, by default `tensorboard` in the run's directory. After a resume, lost steps are dropped."""
+
+    def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
+        super().__init__()
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError:
+            raise missing_extra("tensorboard", "tensorboard") from None
+        self.log_dir, self._kind = log_dir, SummaryWriter
+
+    def _open(self, start: Start) -> None:
+        folder = self.log_dir or (start.run_dir and Path(start.run_dir, "tensorboard"))
+        # Files are read in the order of their names, which begin with the second in which they were made.
+        while folder and any(Path(folder).glob(f"events.out.tfevents.{int(time.time()):010d}.*")):
+            time.sleep(0.1)
+        self._writer = self._kind(folder and os.fspath(folder), purge_step=start.step + 1)
+
+    def _write(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def _close(self, status: str) -> None:
+        self._writer.close()
+
+
+class MLflow(Logger):
+    """Logs to a run of `experiment` at `tracking_uri`, by default MLflow's own. A resume continues that run."""
+
+    def __init__(
+        self, experiment: str = "treadle", *, tracking_uri: str | None = None, name: str | None = None
+    ) -> None:
+        super().__init__()
+        try:
+            import mlflow
+        except ImportError:
+            raise missing_extra("mlflow", "mlflow") from None
+        self.experiment, self.tracking_uri, self.name, self._mlflow = experiment, tracking_uri, name, mlflow
+        self.run_id = ""
+
+    def _open(self, start: Start) -> None:
+        self._client = client = self._mlflow.MlflowClient(self.tracking_uri)
+        kept = start.run_dir and Path(start.run_dir, "mlflow-run.txt")
+        if kept and kept.is_file():
+            self.run_id = kept.read_text().strip()
+            # It cannot forget steps that were lost. They come again with the same values, so they are not sent twice.
+            for name in client.get_run(self.run_id).data.metrics:
+                self._sent[name] = max(m.step for m in client.get_metric_history(self.run_id, name))
+            client.update_run(self.run_id, status="RUNNING")
+            return
+        found = client.get_experiment_by_name(self.experiment)
+        number = client.create_experiment(self.experiment) if found is None else found.experiment_id
+        self.run_id = client.create_run(number, run_name=self.name or (kept.parent.name if kept else None)).info.run_id
+        if kept:
+            kept.write_text(f"{self.run_id}\n")
+        for name, value in flattened(start.config).items():
+            client.log_param(self.run_id, self._key(name), shown(value)[:6000])
+
+    def _key(self, name: str) -> str:
+        return re.sub(r"[^\w.\- ]|\.(?=\.)", "_", name)[:250]
+
+    def _write(self, step: int, values: dict[str, float]) -> None:
+        now, make = int(1000 * time.time()), self._mlflow.entities.Metric
+        self._client.log_batch(self.run_id, [make(name, value, now, step) for name, value in values.items()])
+
+    def _close(self, status: str) -> None:
+        ends = {"finished": "FINISHED", "stopped early": "FINISHED", "failed": "FAILED"}
+        self._client.set_terminated(self.run_id, ends.get(status, "KILLED"))

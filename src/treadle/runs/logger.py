@@ -1,0 +1,74 @@
+"""What the callbacks for trackers have in common: they get the log's lines, and cannot end a run."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from treadle.core.errors import TreadleWarning, warn
+
+_REST = 60.0  # seconds for which a tracker that has failed is left alone
+
+
+class Start(NamedTuple):
+    run_dir: Path | None
+    config: Mapping[str, Any]
+    step: int  # that the run continues from
+
+
+class Logger:
+    """Sends each column once for each step."""
+
+    def __init__(self) -> None:
+        self._is_open = self._has_warned = False
+
+    def begin(self, start: Start) -> None:
+        self._start, self._resting_until = start, 0.0
+        self._sent: dict[str, int] = {}  # the last step of each column
+        self.send({"step": start.step})
+
+    def send(self, line: Mapping[str, Any]) -> None:
+        if time.monotonic() < self._resting_until:
+            return
+        with self._harmless():
+            if not self._is_open:
+                self._open(self._start)
+                self._is_open = True
+            step, given = line["step"], {self._key(k): v for k, v in line.items() if k != "step" and v is not None}
+            if values := {name: value for name, value in given.items() if self._sent.get(name, -1) < step}:
+                self._write(step, values)
+                self._sent |= dict.fromkeys(values, step)
+
+    def end(self, status: str) -> None:
+        if self._is_open:
+            self._is_open = False
+            with self._harmless():
+                self._close(status)
+
+    @contextlib.contextmanager
+    def _harmless(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._resting_until = time.monotonic() + _REST
+            if not self._has_warned:
+                self._has_warned = True
+                with contextlib.suppress(TreadleWarning):  # even where warnings are errors
+                    warn(
+                        "logger-failed",
+                        f"{type(self).__name__} failed with {type(error).__name__}: {str(error)[:300]}. The run "
+                        "goes on, and tries it again each minute. What it misses is in metrics.jsonl.",
+                    )
+
+    def _key(self, name: str) -> str:
+        return name
+
+    def _open(self, start: Start) -> None:
+        raise NotImplementedError
+
+    def _write(self, step: int, values: dict[str, float]) -> None:
+        raise NotImplementedError
+
+    def _close(self, status: str) -> None:
+        raise NotImplementedError

@@ -1,0 +1,51 @@
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import treadle
+from tests.helpers import Weight, assert_equal, ones, trainer_for
+from treadle.cli.main import main
+
+
+def tied():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2))
+    model[2].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize("ema", [None, 0.5])
+def test_an_export_with_tied_weights_loads_strictly(ema):
+    trainer = trainer_for(torch.compile(model := tied(), backend="eager"), ema=ema)
+    trainer.fit([torch.randn(4, 2)], epochs=3, run_dir="run")
+    assert main(["export", "run"]) == 0
+    fresh = tied()
+    fresh.load_state_dict(safetensors.torch.load_file("run/model.safetensors"), strict=True)
+    with trainer.averaged():
+        assert_equal(fresh.state_dict(), model.state_dict())
+        assert_equal(treadle.load_weights(tied(), "run").state_dict(), model.state_dict())
+
+
+def test_best_or_last():
+    trainer_for(Weight()).fit(ones(1), [-torch.ones(1)], epochs=3, run_dir="run")
+    assert [treadle.load_weights(Weight(), "run", which).w for which in (None, "best", "last")] == [-1, -1, -3]
+    assert safetensors.torch.load_file(treadle.export("run", "out/last.safetensors", "last"))["w"] == -3
+    Path("run/best.pt").unlink()
+    assert treadle.load_weights(Weight(), "run").w == -1
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: treadle.load_weights(Weight(), "run", "best"), "has no best model"),
+        (lambda: treadle.load_weights(tied(), "run"), 'another model: it has no "0.weight"'),
+        (lambda: treadle.load_weights(Weight(), "elsewhere"), "not a run's directory"),
+        (lambda: treadle.export("run", "run/best.pt"), "must end in .safetensors"),
+    ],
+)
+def test_what_cannot_be_loaded_is_explained(call, message):
+    trainer_for(Weight()).fit(ones(1), epochs=1, run_dir="run")
+    with pytest.raises(treadle.TreadleError, match=message):
+        call()
