@@ -9,8 +9,8 @@ from tests.helpers import ROOT
 PAGE = ROOT / "docs/reference.md"
 INTRODUCTION = """# Reference
 
-Every public name, with its arguments. The other pages explain them, and [Recipes](recipes.md#the-command) has the command.
-`python -m tests.reference` writes this page from the docstrings.
+Every public name, with its arguments. The other pages explain them, and [Recipes](recipes.md#the-command) has the
+command. `python -m tests.reference` writes this page from the docstrings.
 """
 
 

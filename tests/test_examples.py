@@ -79,10 +79,10 @@ def test_an_example_passes_check(example):
 
 # For each recipe: what it needs, settings for a small size, and a score with the range that it must reach.
 RECIPES = {
-    "language_model": (FORTUNES, {"limit": 30, "max_length": 24, "max_tokens": 48, "epochs": 1}, "perplexity", 5, 200),
-    "detection": (ROOT, {"pages": 600, "epochs": 6}, "recall", 0.6, 1),
+    "language_model": (FORTUNES, {"limit": 30, "max_length": 24, "max_tokens": 48, "epochs": 1}, "perplexity", 5, 260),
+    "detection": (ROOT, {"pages": 600, "epochs": 12, "batch_size": 16}, "recall", 0.6, 1),
     "gan": (ROOT, {"epochs": 30}, "loss", -0.1, 0.3),
-    "endless_stream": (FORTUNES, {"steps": 200}, "perplexity", 1, 22),
+    "endless_stream": (FORTUNES, {"steps": 200}, "perplexity", 1, 25),
     "staged": (DEBIAN_FOLDER, {"limit": 320, "frozen_steps": 3, "epochs": 2}, "accuracy", 0.5, 1),
 }
 

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from treadle.experiments.loggers import MLflow, TensorBoard
     from treadle.experiments.reports import report
     from treadle.experiments.weights import export, load_weights
+    from treadle.training.ranks.groups import join_ranks
 
 __all__ = [
     "Best",
@@ -62,6 +63,7 @@ __all__ = [
     "export",
     "find_batch_size",
     "find_lr",
+    "join_ranks",
     "load_weights",
     "metrics",
     "per_epoch",
@@ -82,6 +84,7 @@ _ON_USE = {name: f"diagnose.{name}" for name in ("check", "find_batch_size", "fi
     "TensorBoard": "experiments.loggers",
     "compare": "experiments.compare",
     "export": "experiments.weights",
+    "join_ranks": "training.ranks.groups",
     "load_weights": "experiments.weights",
     "report": "experiments.reports",
 }

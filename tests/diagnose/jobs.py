@@ -138,6 +138,27 @@ def flat(x, y):
     return x, y.squeeze(1)
 
 
+def oversampled(x, y):
+    rows = torch.randint(len(x) // 3, (len(x),))
+    return x[rows], y[rows]
+
+
+def one_class_held_out():
+    x, y = by_label(*points(150, 3))
+    return job(
+        train=lambda _: Loader(Arrays(x[:120], y[:120]), 16, True), valid=lambda _: Loader(Arrays(x[120:], y[120:]))
+    )
+
+
+def named_fields(x, y):
+    step = step_of(F.cross_entropy)
+    return job(data=Arrays(a=x, b=with_value(y, 4, 200)), step=lambda model, batch: step(model, list(batch.values())))
+
+
+def masks(model, batch):
+    return (model(batch[0]).view(-1, 1, 2, 2) - batch[0][:, :4].view(-1, 2, 2)).square().mean()
+
+
 REGRESSION = {"make": amounts, "loss": nn.MSELoss()}
 BINARY = {"make": functools.partial(points, classes=2), "loss": nn.BCEWithLogitsLoss()}
 
@@ -175,6 +196,19 @@ CHEAP = [
 ]
 PLANTED = [
     *CHEAP,
+    ("softmax-twice", lambda: job(loss=nn.NLLLoss())),
+    ("softmax-twice", lambda: job(mlp(nn.Sigmoid(), Apply(lambda x: x[:, :4])))),
+    ("shape-broadcast", lambda: job(step=masks)),
+    ("label-range", lambda: named_fields(*points())),
+    ("leak", lambda: changed(oversampled)),
+    ("sorted-labels", one_class_held_out),
+    ("input-scale", lambda: job(valid=lambda data: Loader(Mapped(data, lambda x: 10 * x + 5), 32))),
+    ("cannot-overfit", lambda: job(lr=10)),
+    ("lr-collapses", lambda: job(schedule=lambda o: per_step(lr_scheduler.MultiStepLR(o, [5, 8], 0.2)))),
+    (
+        "schedule-length",
+        lambda: job(schedule=lambda o: per_step(lr_scheduler.LambdaLR(o, lambda k: max(1 - k / 80, 0)))),
+    ),
     ("no-gradient", lambda: job(Spare())),
     ("no-gradient", lambda: job(mlp(middle=[Apply(torch.Tensor.detach)]))),
     ("no-gradient", lambda: job(mlp(Apply(torch.Tensor.detach)))),
@@ -311,7 +345,32 @@ def sparse():
     )
 
 
+def penalised(model, batch):
+    x = batch[0].requires_grad_()
+    loss = F.cross_entropy(model(x), batch[1])
+    return loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+
+
+def seldom(model, batch):
+    scores = model.used(batch[0])
+    return F.cross_entropy(model.spare(scores) if (batch[0][:, 9] == 3).any() else scores, batch[1])
+
+
+def preferring(model, batch):
+    scores, truth = model(batch[0]), batch[1]
+    return F.binary_cross_entropy_with_logits(scores[1:] - scores[:-1], (truth[1:] > truth[:-1]).float())
+
+
+def with_one_marked(x, y):
+    x[split(range(len(x)))[0].indices[7], 9] = 3
+    return x, y
+
+
 HEALTHY = {
+    "gradient penalty": lambda: job(step=penalised, valid=lambda _: None),
+    "seldom used head": lambda: changed(with_one_marked, model=Spare(), step=seldom),
+    "bias that cancels": lambda: job(mlp(outputs=1), amounts(), step=preferring),
+    "variational under a loss_fn": lambda: job(Variational(), loss=lambda value, _: value),
     "classifier": job,
     "regression": lambda: job(mlp(outputs=1), amounts(), nn.MSELoss()),
     "linear regression on noise": lambda: job(

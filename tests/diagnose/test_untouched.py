@@ -127,3 +127,10 @@ def test_what_a_tool_cannot_borrow_is_refused(tool):
     with pytest.raises(treadle.ConfigError, match="would use up"):
         tool(job(train=lambda _: batches))
     assert len(list(batches)) == 1
+
+
+@each_tool
+def test_a_teacher_that_the_step_updates_is_put_back(tool):
+    teacher = nn.InstanceNorm1d(1, track_running_stats=True)
+    tool(job(step=lambda model, batch: nn.functional.cross_entropy(model(teacher(batch[0][:, None])[:, 0]), batch[1])))
+    assert teacher.running_mean == 0

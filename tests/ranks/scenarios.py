@@ -90,6 +90,7 @@ def fitted(made, **options):
 def sharded(model):
     from torch.distributed.fsdp import fully_shard
 
+    treadle.join_ranks()
     if ranks() > 1:
         fully_shard(model.body)
         fully_shard(model)
@@ -111,6 +112,7 @@ def barrier():
 def equivalence():
     results = {name: fitted(job(name)) for name in DATA}
     results["accumulated"] = fitted(job(window=4))
+    results["fp16"] = fitted(job(precision="fp16"))["history"]["skipped"]
     results["summed"] = fitted(job(loss=nn.CrossEntropyLoss(reduction="sum")))
     results["wrapped"] = fitted(job(wrap=nn.parallel.DistributedDataParallel if ranks() > 1 else None))
     results["wrapped"]["model"] = {k.removeprefix("module."): v for k, v in results["wrapped"]["model"].items()}
@@ -173,6 +175,11 @@ def sharding():
     for name, options in {"plain": {}, "accumulated": {"window": 4}, "masked": {"step": masked_step}}.items():
         made = job(wrap=sharded, choosy=False, **options)
         results[name] = fitted(made, run_dir=name) | {"preds": made.trainer.predict(Loader(Augmented(1), 2))}
+    made = job(wrap=sharded, choosy=False)
+    made.fit(best=None)
+    with torch.no_grad():
+        made.trainer.model(torch.ones(1, 4))
+    results["averaged after a pass"] = made.trainer.evaluate(made.valid)
     if ranks() == 1:
         return results
     model = Model()
@@ -256,6 +263,11 @@ def uneven():
         "twelve": used(Loader(Twelve(False), 2, num_workers=2)),
         "twelve, sharded": used(Loader(Twelve(True), 2, num_workers=2)),
         "other data": attempt(lambda: used(Loader(torch.arange(4.0) + rank(), shuffle=True))),
+        "other order": [
+            attempt(lambda kind=kind: used(kind(torch.arange(4.0), sampler=range(rank(), 4, 2))))
+            for kind in (Loader, DataLoader)
+        ],
+        "own generator": used(DataLoader(torch.arange(12.0), 2, True, generator=torch.Generator().manual_seed(rank()))),
         "no data": attempt(lambda: used([])),
     }
 
@@ -347,6 +359,7 @@ def troubles():
             "validation": met("validation", functools.partial(spoilt, how=crash, when=(False, 1))),
             "load": met("load", unreadable),
             "callback": met("callback", calling(on_last_rank(2, crash))),
+            "alone": met("alone", calling(on_last_rank(2, lambda trainer: trainer.evaluate(Loader(Augmented(4)))))),
             "stop": met("stop", calling(on_last_rank(2, treadle.Trainer.stop))),
             "signal": met("signal", calling(on_last_rank(2, lambda _: os.kill(os.getpid(), signal.SIGTERM)))),
             "save": met("save", calling(Hooks(on_step=unwritable))),
@@ -371,7 +384,6 @@ def killed():
 
 
 def failing_inside_a_sharded_model():
-    job().fit(epochs=1)
     made = job(wrap=sharded, choosy=False)
     made.trainer.model.body.register_forward_pre_hook(lambda *_: crash() if rank() else None, prepend=True)
     made.fit()

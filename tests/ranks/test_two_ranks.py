@@ -75,6 +75,7 @@ def test_evaluation_has_each_example_once_and_predictions_are_in_order(results):
         ("lists", [1, 1], 2, -2),
         ("resumed", [1, 2, 3, 11, 12, 13, 14, 15] * 2, 10, -100),
         ("own shards", [0, 1, 2, 3, 4, 7, 8, 9, 10, 11, 12], 3, -(4 + 6 + 9)),
+        ("own generator", range(12), 3, -16.5),
         ("twelve", range(12), 3, -16.5),
         ("twelve, sharded", range(12), 4, None),
     ],
@@ -89,6 +90,7 @@ def test_each_batch_of_uneven_data_is_used_once(results, case, values, steps, we
 def test_data_that_differs_by_accident_or_is_nowhere_is_refused(results):
     for each in results("uneven"):
         assert "not the same on all ranks" in each["other data"]
+        assert all("another order" in message for message in each["other order"])
         assert "gave no batches" in each["no data"]
 
 
@@ -124,6 +126,7 @@ def test_gradients_that_are_sparse_or_come_twice_are_added_up(results):
         ("validation", ["TreadleError: on rank 1, Crash: planted", "Crash"], 3, 3),
         ("load", ["DataError: on rank 1, batch_transform on batch 3", "DataError"], 1, 0),
         ("callback", ["TreadleError: on rank 1, Crash: planted", "Crash"], 2, 0),
+        ("alone", ["ConfigError: the ranks are at different places"] * 2, 2, 0),
         ("stop", ["returned"] * 2, 2, 2),
         ("signal", ["SystemExit: 143"] * 2, 2, 2),
         ("save", ["CheckpointError: cannot write", "CheckpointError: on rank 0, cannot write"], 6, 0),

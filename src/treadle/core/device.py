@@ -21,8 +21,10 @@ def device_of(model: nn.Module) -> torch.device:
 def choose_device(wanted: str | torch.device, model: nn.Module) -> torch.device:
     """Resolve a `device` argument. "auto" keeps a model that is off the CPU, or picks the best there is."""
     if wanted == "auto":
-        if device_of(model) != CPU:
-            return _made_current(device_of(model))
+        if (own := device_of(model)) != CPU:
+            # A plain model.cuda() puts every rank's model on the first.
+            is_crowded = own.index == 0 < int(os.environ.get("LOCAL_RANK", "0")) < torch.accelerator.device_count()
+            return _made_current(_of_this_rank(torch.device(own.type)) if ranks() > 1 and is_crowded else own)
         best = torch.accelerator.current_accelerator(check_available=True)
         wanted = CPU if best is None or (best.type == "mps" and ranks() > 1) else best.type
     try:

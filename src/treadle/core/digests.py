@@ -31,6 +31,8 @@ def _bytes_of(leaf: Any) -> Any:
         dense = leaf.detach().cpu()
         dense = dense.to_padded_tensor(0) if dense.is_nested else dense.dequantize() if dense.is_quantized else dense
         return dense.to_dense().resolve_conj().reshape(-1).clone().view(torch.uint8).numpy()
+    if isinstance(leaf, set | frozenset):  # whose order is each process's own
+        return b"".join(sorted(map(digest, leaf)))
     if isinstance(leaf, str):
         return leaf.encode(errors="backslashreplace")
     is_numeric = isinstance(leaf, int | float) or hasattr(leaf, "__array_interface__")  # as Pillow's images have

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
@@ -28,6 +28,7 @@ class Share:
 
     rank: int = 0
     count: int = 1
+    confirm: Callable[[Any], None] = lambda order: None  # that the beginning of an epoch is the same on all ranks
 
     def has(self, number: int) -> bool:
         return number % self.count == self.rank

@@ -27,8 +27,11 @@ def reshard(model: nn.Module) -> None:
         part.reshard()
 
 
-def gathered(state: Any, *, keep: bool = True) -> Any:
-    """`state` with each sharded tensor whole and on the CPU, or unless it is to `keep` them, dropped. On all ranks."""
+def gathered(state: Any, *, keep: bool = True, made: set[int] | None = None) -> Any:
+    """`state` with each sharded tensor whole and on the CPU, or unless it is to `keep` them, dropped. On all ranks.
+
+    The addresses of the whole ones are added to `made`.
+    """
     wholes: dict[object, Tensor | None] = {}
 
     def whole(tensor: Any) -> Tensor | None:
@@ -36,7 +39,9 @@ def gathered(state: Any, *, keep: bool = True) -> Any:
         identity = local(tensor).untyped_storage()._cdata, local(tensor).storage_offset(), tensor.shape
         if identity not in wholes:
             full = tensor.detach().full_tensor()
-            wholes[identity] = full.to("cpu", copy=True) if keep else None
+            wholes[identity] = copy = full.to("cpu", copy=True) if keep else None
+            if made is not None and copy is not None:
+                made.add(copy.data_ptr())
         return wholes[identity]
 
     return _mapped(whole, state) if "torch.distributed.tensor" in sys.modules else state

@@ -12,11 +12,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from treadle.core.digests import digest
 from treadle.core.errors import ConfigError, DataError, note
-from treadle.core.ranks import Ranks
+from treadle.core.ranks import Ranks, Share
 from treadle.core.seeds import Stream, reseed
 from treadle.data.feed import OF_EACH_RANK, Feed, counter_for, not_on_other_ranks
 from treadle.data.fetch import NOTHING, Batches, Counted
 from treadle.data.loader import Loader, why_empty
+from treadle.data.order import generators_of
 from treadle.data.stream import is_stream
 from treadle.data.twins import has_twin
 
@@ -38,8 +39,19 @@ def divided(feed: Feed, ranks: Ranks) -> Feed:
             "making or splitting the data, and give every rank all of it: dividing it is the Trainer's job."
         )
     feed = feed if isinstance(data, Loader) else StockFeed(data, feed.name)
-    feed.share = ranks.share
+    generators = generators_of(*feed._samplers, *([] if isinstance(data, Loader) else [data]))
+    for generator, state in zip(generators, ranks.firsts([each.get_state() for each in generators]), strict=True):
+        generator.set_state(state)
+    feed.share = Share(ranks.rank, ranks.count, functools.partial(_confirm, feed.name, ranks))
     return feed
+
+
+def _confirm(name: str, ranks: Ranks, order: Any) -> None:
+    if len(set(ranks.gather(digest(order)))) > 1:
+        raise ConfigError(
+            f"the sampler of {name} gives each rank another order, so dividing it would drop and repeat examples. Make "
+            "it give all examples alike on every rank: seed it, or use the global generators, and ignore the rank."
+        )
 
 
 def _glimpse(stream: Any) -> bytes:
@@ -88,10 +100,12 @@ class _Strided:
         for self.listed in itertools.count():
             if self.reseed is not None:  # the batch is loaded next, in this process
                 self.reseed(self.listed)
-            with contextlib.suppress(StopIteration):
-                yield from [next(batches)] * self.share.has(self.listed)
-                continue
-            return
+            batch = list(itertools.islice(batches, 1))
+            if not self.listed:
+                self.share.confirm(batch)
+            if not batch:
+                return
+            yield from batch * self.share.has(self.listed)
 
 
 class Compared(Feed):
@@ -178,8 +192,9 @@ class Compared(Feed):
         self._is_own = len(set(self._lengths)) > 1 or len(set(self.ranks.gather(digest(first)))) > 1
         if self._is_own and self._number:
             raise not_on_other_ranks(self.name)
-        if self._is_own:
+        if self._is_own and not self.ranks.rank:
             note(f"{self.name} gives each rank other batches, so each uses all of its own.")
+        if self._is_own:
             self.length = None
         return first
 

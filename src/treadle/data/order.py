@@ -16,6 +16,7 @@ from treadle.data.samplers import Weighted
 
 Indices = Any  # an array of rows, a sampler's keys, or without batching one key
 
+_CONFIRMED = 64
 _AT_ONCE = 4096  # items to list from a sampler that may never end
 
 
@@ -40,10 +41,13 @@ class Order:
         """The number of batches in an epoch, if it is known, and the indices of each from batch `start` on."""
         if self.batch_sampler is not None:
             batches, rest = _listed(self.batch_sampler, seed, epoch, list)
+            self.share.confirm(batches[:_CONFIRMED])
             if rest is not None:
                 return None, itertools.islice(itertools.chain(batches, rest), start, None)
             return len(batches), iter(batches[start:])
         indices, rest = (self._rows(seed, epoch), None) if self.sampler is None else _listed(self.sampler, seed, epoch)
+        if self.sampler is not None:
+            self.share.confirm(indices[:_CONFIRMED])
         if rest is not None:
             return None, itertools.islice(self._batched(itertools.chain(indices, rest)), start, None)
         count, size = self._batches_in(len(indices)), self.batch_size

@@ -5,13 +5,14 @@ import math
 import numbers
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
-from treadle.core.batch import fields_of
+from treadle.core.batch import fields_of, leaves_of
 from treadle.core.digests import digest
 from treadle.data.files.images import ImageFolder
 from treadle.data.twins import arguments_of
@@ -20,10 +21,20 @@ from treadle.training.mistakes.finding import Finding
 from treadle.training.mistakes.loaders import is_in_order, leak
 
 _LABEL_FIELDS = ("label", "labels", "target", "targets", "y")
+_CUT = "as when data that is sorted by label is cut in two. Use treadle.data.split(dataset, stratify=True)."
 _ENDS = 128  # examples at each end of a dataset, where a slice that overlaps would show
 _PER_CLASS = 8  # with fewer examples to a value, values are amounts or identities, not classes
 
-Seen = list[tuple[bytes, int | None]]  # each example's digest and label
+
+class Glimpse(NamedTuple):
+    """Of one example."""
+
+    digest: bytes
+    label: int | None
+    values: tuple[float, ...]  # a few of its floats
+
+
+Seen = list[Glimpse]
 
 
 def data_findings(train: Sample, valids: Sequence[Sample]) -> Iterator[Finding]:
@@ -37,7 +48,7 @@ def data_findings(train: Sample, valids: Sequence[Sample]) -> Iterator[Finding]:
         yield from _unseen_classes(trained, valid, seen)
 
 
-def targets_of(batch: Any) -> Any:
+def _targets_of(batch: Any) -> Any:
     """The second of a pair, or the field that is named like a target. It serves an example too."""
     fields = fields_of(batch) or {}
     if isinstance(batch, list | tuple) and len(batch) == 2:
@@ -46,7 +57,7 @@ def targets_of(batch: Any) -> Any:
 
 
 def _label_of(example: Any) -> int | None:
-    label = targets_of(example)
+    label = _targets_of(example)
     if isinstance(label, Tensor | np.ndarray) and math.prod(label.shape) == 1:
         label = label.item()
     if isinstance(label, float) and label in (0, 1):
@@ -55,7 +66,19 @@ def _label_of(example: Any) -> int | None:
 
 
 def _seen(sample: Sample, seed: int = 0) -> Seen:
-    return sample.each(_spread(sample), lambda example: (digest(example), _label_of(example)), seed)
+    return sample.each(_spread(sample), _glimpse, seed)
+
+
+def _glimpse(example: Any) -> Glimpse:
+    arrays = (torch.as_tensor(leaf) for _, leaf in leaves_of(example) if _holds_floats(leaf))
+    values = next(arrays, torch.empty(0)).flatten()
+    return Glimpse(digest(example), _label_of(example), tuple(values[:: len(values) // 8 + 1].tolist()))
+
+
+def _holds_floats(leaf: Any) -> bool:
+    if isinstance(leaf, Tensor):
+        return leaf.is_floating_point() and leaf.layout == torch.strided
+    return isinstance(leaf, np.ndarray) and leaf.dtype in (np.float32, np.float64) and leaf.flags.carray
 
 
 def _spread(sample: Sample) -> list[Any]:
@@ -95,14 +118,16 @@ def _sorted_order(train: Sample) -> Iterator[Finding]:
 
 
 def _unseen_classes(trained: Seen, valid: Sample, seen: Seen) -> Iterator[Finding]:
-    known = _classes([label for _, label in trained])
-    unseen = [label for _, label in seen if label is not None and label not in (known or ())]
+    known = _classes([each.label for each in trained])
+    unseen = [label for _, label, _ in seen if label is not None and label not in (known or ())]
     if known and len(known) > 1 and len(unseen) > max(len(seen) / 4, _PER_CLASS * len(set(unseen))):
-        yield Finding(
-            "sorted-labels",
-            f"{len(unseen) / len(seen):.0%} of {valid.name} is of classes that train lacks, such as {unseen[0]}, as "
-            "when data that is sorted by label is cut in two. Use treadle.data.split(dataset, stratify=True).",
-        )
+        share = f"{len(unseen) / len(seen):.0%} of {valid.name}"
+        yield Finding("sorted-labels", f"{share} is of classes that train lacks, such as {unseen[0]}, {_CUT}")
+
+    elif known and len(seen) >= 2 * _PER_CLASS and len(only := {each.label for each in seen}) == 1:
+        [label] = only
+        if label is not None and len(known) > 1 and known[label] < len(trained) / 2:
+            yield Finding("sorted-labels", f"all of {valid.name} is of the class {label}, {_CUT}")
 
 
 def _random(valid: Sample, seen: Seen) -> Iterator[Finding]:
@@ -110,12 +135,12 @@ def _random(valid: Sample, seen: Seen) -> Iterator[Finding]:
     if valid.is_indexed:
         keys = _spread(valid)[: min(len(seen), 64)]
         again = valid.each(keys, digest, seed=1)
-        culprit = "dataset" if any(a != b for a, (b, _) in zip(again, seen, strict=False)) else None
+        culprit = "dataset" if any(a != b for a, (b, *_) in zip(again, seen, strict=False)) else None
         if culprit is None and arguments_of(valid.data).get("batch_transform") is not None:
             is_its_doing = _varies(valid, keys) and not _varies(valid, keys, batch_transform=None)
             culprit = "batch_transform" if is_its_doing else None
     else:  # its order may be random, so only examples that come once in all can be told apart
-        first, second = ({each for each, _ in reading} for reading in (seen, _seen(valid, seed=1)))
+        first, second = ({each.digest for each in reading} for reading in (seen, _seen(valid, seed=1)))
         is_whole = len(seen) < valid.most
         culprit = "data" if is_whole and len(first) == len(second) and len(first & second) < 0.9 * len(first) else None
     if culprit:
@@ -151,10 +176,23 @@ def _files(sample: Sample) -> set[str]:
 
 def _copies(train: Sample, trained: Seen, valid: Sample, seen: Seen) -> Iterator[Finding]:
     """Where few examples are possible, any two sets share some. Train's own pairs tell how many to expect."""
-    ours, theirs = Counter(each for each, _ in trained), Counter(each for each, _ in seen)
+    ours, theirs = Counter(each.digest for each in trained), Counter(each.digest for each in seen)
     shared = sum(count for each, count in theirs.items() if ours[each] == 1)
     by_chance = len(seen) * 2 * sum(count == 2 for count in ours.values()) / max(len(trained), 1)
+    if _are_measurements(trained):  # which never recur by chance, so train's own copies come of oversampling
+        # A placeholder, such as a row of zeros or of NaNs, does recur.
+        shared, by_chance = (
+            sum(each.digest in ours and len({*filter(math.isfinite, each.values)}) > 1 for each in seen),
+            0,
+        )
     coverage = len(trained) / max(len(train.keys), len(trained), 1)
     if shared >= 2 * by_chance + 3 * math.sqrt(by_chance) + 3 and shared >= 0.01 * coverage * len(seen):
         among = f"the {len(trained):,} that were read of train" if coverage < 1 else "those of train"
         yield leak(f"{shared:,} of {len(seen):,} examples of {valid.name} are copies of {among}")
+
+
+def _are_measurements(seen: Seen) -> bool:
+    """Whether two of the floats each tell nearly all the different examples apart."""
+    distinct = {each.digest: each.values for each in seen}.values()
+    telling = [len(set(column)) > 0.9 * len(distinct) for column in zip(*distinct, strict=False)]
+    return len(distinct) >= 30 and sum(telling) >= 2

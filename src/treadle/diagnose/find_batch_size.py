@@ -108,6 +108,7 @@ class _Search:
 
     def _try(self, size: int) -> int | None:
         """The examples in the batch that was timed, or None for lack of memory."""
+        self.trial.reset()  # a model may carry state of the last size
         try:
             item = self._batch(size)
             self.rates[item[1]] = self._rate(item)

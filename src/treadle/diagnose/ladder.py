@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -28,6 +29,7 @@ STEP, BATCH, SUBSET = "One step moves the weights", "One batch can be overfitted
 _STEPS, _ENOUGH_STEPS, _WARM_UP = 200, 50, 20  # in a descent: the most, the fewest to fail by, and those to its rate
 _STILL = 1e-8  # of the weights' norm: float32 hardly resolves less
 _FEW, _SUBSET_BATCHES = 8, 8
+_LEAP = 30  # times the first loss, which the mean of a pass has no cause to reach
 _PROBE_RATES = (1e-2, 1e-3, 1e-4)
 
 
@@ -68,7 +70,8 @@ class Descent:
     def is_wild(self) -> bool:
         first, last = self.losses[0], statistics.median(self.losses[-5:])
         has_leapt = max(self.losses) > first + abs(first)
-        return not math.isfinite(sum(self.losses)) or (has_leapt and (last > first or self.is_blind))
+        is_lost = last > first or self.is_blind or (max(self.losses) > first + 9 * abs(first) and self.fall < 0.5)
+        return not math.isfinite(sum(self.losses)) or (has_leapt and is_lost)
 
     def fits(self, fall: float) -> bool:
         """A loss may have a floor, and a trained model may start on it."""
@@ -141,7 +144,7 @@ class Ladder:
 
     def _one_batch(self) -> Rung:
         """With the job's own optimizer. If that is not plain, Adam on a few examples tells the model from it."""
-        own = self._descend(None, self._batches[0], 0.9, self.seconds / 4)
+        own = self._descend(None, self._batches[0], 0.75, self.seconds / 4)
         if own.fits(0.5) and not own.is_wild:
             return Rung(BATCH, "pass", str(own))
         few, probes = self._few(), list[Descent]()
@@ -175,15 +178,17 @@ class Ladder:
         self.trial.reset()
         update, size = self.trial.update(), min(self.trial.learner.accumulate, len(self._batches))
         windows = [self._batches[first : first + size] for first in range(0, len(self._batches), size)]
-        means, deadline = list[float](), time.perf_counter() + self.seconds / 4
+        losses, means, deadline = list[float](), list[float](), time.perf_counter() + self.seconds / 4
         while len(means) < 2 or (len(means) * len(windows) < _STEPS and time.perf_counter() < deadline):
             steps = enumerate(windows, len(means) * len(windows))
-            means.append(statistics.fmean(self._warmed_step(update, window, step, step) for step, window in steps))
-            if not means[-1] > means[0] - abs(means[0]) / 2:
+            losses += [self._warmed_step(update, window, step, step) for step, window in steps]
+            means.append(sum(losses[-len(windows) :]) / len(windows))
+            if not means[-1] > (start := min(means[0], losses[0])) - abs(start) / 5:
                 break
         examples = sum(count for _, count in self._batches)
         detail = f"on {examples} examples the loss goes from {means[0]:.3g} to {means[-1]:.3g} in {len(means)} passes"
-        if not math.isfinite(means[-1]):
+        if not all(mean < losses[0] + _LEAP * max(abs(losses[0]), 1) for mean in means):
+            detail = f"on {examples} examples the loss leaps from {losses[0]:.3g} to {np.max(means):.3g}"
             return self._failed(SUBSET, "cannot-overfit", f"{detail}. Lower the learning rate, or set clip_norm.")
         if means[-1] < means[0] - 0.02 * abs(means[0]):
             return Rung(SUBSET, "pass", detail)
@@ -207,7 +212,7 @@ class Ladder:
             descent.losses.append(loss)
             if not math.isfinite(loss):
                 return descent
-            if step % 10 == 9 and descent.fall >= enough:
+            if step % 5 == 4 and descent.fall >= enough:
                 descent.apart = self._apart(update, item)
                 if descent.fits(enough):
                     return descent
@@ -220,9 +225,9 @@ class Ladder:
         """A model that ignores its input lowers the loss too, by learning the mean. Then this is 0."""
         lookout = Lookout(self.trial.learner, lambda _: None, intrude=True)
         reseed(self.trial.run.seeds.run, Stream.STEP, 0, 0)
+        with lookout.watching(update.objective, item):  # with gradients, which the step itself may take
+            whole = update.objective(self.trial.model, *item)[0].loss
         with torch.no_grad():
-            with lookout.watching(update.objective, item):
-                whole = update.objective(self.trial.model, *item)[0].loss
             for function, preds, targets, options in lookout.calls:
                 if not (preds.ndim and targets.ndim and len(preds) == len(targets)) or (targets == targets[:1]).all():
                     continue
@@ -245,8 +250,7 @@ class Ladder:
             return self._batches[0]
 
     def _counts(self, item: Counted) -> bool:
-        with torch.no_grad():
-            return self.trial.objective()(self.trial.model, *item)[1] > 0
+        return self.trial.objective()(self.trial.model, *item)[1] > 0
 
     def _warmed_step(self, update: Update, window: Sequence[Counted], step: int, draw: int) -> float:
         """At the schedule's peak, after a short warm-up if it has one."""
@@ -266,13 +270,28 @@ class Ladder:
         idle = [name for name, parameter in self._idle.items() if id(parameter) in optimized and parameter.numel()]
         if not idle or not self.movements or (only_if_all and len(idle) < len(optimized)):
             return
-        if unused := [name for name in idle if name not in self._connected]:
+        if unused := self._never_reached([name for name in idle if name not in self._connected]):
             cause = f"no gradient reaches {some(unused)}. Look for a layer that is never called, or for detach, "
             cause += "no_grad or NumPy after it. If it is meant to rest, freeze it with requires_grad_(False)."
-        else:
-            cause = f"the gradient of {some(idle)} is always zero. Look for weights that all start at zero, "
+        # A bias cancels where scores are compared with each other, or normalised.
+        elif flat := [name for name in idle if name in self._connected and (only_if_all or self._idle[name].ndim > 1)]:
+            cause = f"the gradient of {some(flat)} is always zero. Look for weights that all start at zero, "
             cause += "inputs that are zero, dead ReLUs, or a step such as round or sign."
+        else:
+            return
         self.found(Finding("no-gradient", cause))
+
+    def _never_reached(self, names: list[str]) -> list[str]:
+        """Some heads and experts serve few examples, so more batches are tried for them."""
+        lookout, objective = Lookout(self.trial.learner, lambda _: None, intrude=True), self.trial.objective()
+        deadline = time.perf_counter() + self.seconds / 6
+        for item in self.train.batches() if names else ():
+            with lookout.watching(objective, item):
+                objective(self.trial.model, *item)
+            names = [name for name in names if id(self._idle[name]) not in lookout.reached]
+            if not names or time.perf_counter() > deadline:
+                break
+        return names
 
     def _failed(self, rung: str, code: str, message: str) -> Rung:
         self.found(Finding(code, message))

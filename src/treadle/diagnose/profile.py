@@ -102,7 +102,7 @@ def profile(
         # Workers may also take cores from the model.
         speedup = 1 / (1 - max(wait, by_comparison if workers_of(data) and wait >= 0.1 else 0))
         pace = type(together)(together.period, wait * together.period, together.startup, together.examples)
-        remedies = Remedies(trial, stepping, data, cached, pace, parts, computing, each).ranked()
+        remedies = Remedies(trial, stepping, data, cached, pace, pace.period / speedup, parts, computing, each).ranked()
         if trace is not None:
             _trace(data, stepping, Path(trace))
     rates = {"loader": loader.examples / loader.period, "model": pace.examples / alone}

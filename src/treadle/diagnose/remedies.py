@@ -58,6 +58,7 @@ class Remedies:
     data: Any  # with any "auto" settled
     cached: list[Counted]
     pace: Pace
+    unhindered: float  # the period if loading cost nothing
     parts: dict[str, float]
     computing: float  # the share of loading that is not waiting for I/O
     seconds: float  # for one measurement
@@ -161,7 +162,8 @@ class Remedies:
             pace = pace_of(data, self.stepping, self.seconds / 2)
             return pace.over(batches) / pace.examples
 
-        return statistics.median(seconds(self.data, self._batches()) / seconds(data, batches) for _ in range(_ROUNDS))
+        ratios = [seconds(self.data, self._batches()) / seconds(data, batches) for _ in range(_ROUNDS)]
+        return min(statistics.median(ratios), self._before() / self.unhindered)
 
     def _batches(self) -> int | None:
         return self.trial.run.plan.train.length

@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from treadle.core.batch import leaves_of
 from treadle.core.errors import ConfigError
 from treadle.core.modules import eval_mode
 from treadle.data.fetch import Counted
-from treadle.diagnose.data_checks import targets_of
 from treadle.diagnose.samples import Sample
 from treadle.diagnose.trial import Trial
+from treadle.training.losses import settings_of
 from treadle.training.mistakes.finding import Finding
 from treadle.training.mistakes.lookout import Lookout, non_finite_field, non_finite_input
 from treadle.training.mistakes.loss_calls import LossCall, labels_out_of_range
@@ -24,7 +25,7 @@ from treadle.training.optimizers import parameters_of
 
 Found = Callable[[Finding], None]
 
-_PASSES = 3
+_PASSES, _OTHER_SCALE = 3, 8
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout}
 _COINS = {torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_}
 _DRAWS = {torch.rand, torch.rand_like, torch.randn, torch.randn_like, torch.normal, Tensor.uniform_, Tensor.normal_}
@@ -45,7 +46,7 @@ def look_at_steps(trial: Trial, train: Sample, valids: Sequence[Sample], found: 
             raise CannotStep
 
     lookout, objective = Lookout(trial.learner, note, intrude=True), trial.objective()
-    call = None
+    call, field = None, ""
     try:
         for item in itertools.islice(train.batches(), _PASSES):
             with lookout.watching(objective, item):
@@ -53,20 +54,20 @@ def look_at_steps(trial: Trial, train: Sample, valids: Sequence[Sample], found: 
             if count and (output.loss is None or not output.loss.requires_grad):
                 found(Finding("no-gradient", _DETACHED))
                 raise CannotStep
-            call = call or _call_on_targets(lookout.calls, item[0])
+            call, field = (call, field) if call else _call_on_targets(lookout.calls, item[0])
     except ValueError as error:  # as binary cross-entropy raises for two shapes, and BatchNorm for one example
         if any(each.code == "shape-broadcast" for each in explained) or "BatchNorm" in str(error):
             raise CannotStep from error
         raise
     except RuntimeError as error:
-        if field := non_finite_field(item[0]):
-            found(non_finite_input(field))
+        if spoilt := non_finite_field(item[0]):
+            found(non_finite_input(spoilt))
             raise CannotStep from error
         raise
     lookout.look_for_strays()
-    _look_at_evaluation(trial, valids, train, found)
+    _look_at_evaluation(trial, valids, train, found, lookout.scale)
     for sample in (*valids, train):
-        for finding in _bad_values(trial, sample, call, evaluating=sample is not train):
+        for finding in _bad_values(trial, sample, call, field, evaluating=sample is not train):
             found(finding)
             if sample is train:
                 raise CannotStep
@@ -78,20 +79,20 @@ _DETACHED = (
 )
 
 
-def _call_on_targets(calls: list[LossCall], batch: Any) -> LossCall | None:
-    """The call of a loss that was given the batch's own targets, if there was one."""
-    if isinstance(targets := targets_of(batch), Tensor):
-        for call in calls:
-            if torch.equal(call.targets.cpu().flatten().double(), targets.cpu().flatten().double()):
-                return call._replace(preds=call.preds.detach())
-    return None
+def _call_on_targets(calls: list[LossCall], batch: Any) -> tuple[LossCall | None, str]:
+    """A call of a loss whose targets are a field of the batch, if there was one, and where in the batch that is."""
+    for call, (where, leaf) in itertools.product(calls, leaves_of(batch)):
+        is_alike = isinstance(leaf, Tensor) and leaf.numel() == call.targets.numel()
+        if is_alike and torch.equal(*(each.cpu().flatten().double() for each in (call.targets, leaf))):
+            return call._replace(preds=call.preds.detach()), where
+    return None, ""
 
 
-def _bad_values(trial: Trial, sample: Sample, call: LossCall | None, evaluating: bool) -> Iterator[Finding]:
+def _bad_values(trial: Trial, sample: Sample, call: LossCall | None, where: str, evaluating: bool) -> Iterator[Finding]:
     """In all of a sample. A NaN counts only if it does harm."""
     tries = 0
     for item in sample.batches():
-        if call is not None and isinstance(targets := targets_of(item[0]), Tensor):
+        if call is not None and isinstance(targets := dict(leaves_of(item[0])).get(where), Tensor):
             for finding in labels_out_of_range(call, targets, sample.name):
                 yield finding
                 return
@@ -117,16 +118,21 @@ def _is_harmful(trial: Trial, item: Counted, evaluating: bool) -> bool:
         trial.reset()
 
 
-def _look_at_evaluation(trial: Trial, valids: Sequence[Sample], train: Sample, found: Found) -> None:
+def _look_at_evaluation(trial: Trial, valids: Sequence[Sample], train: Sample, found: Found, scale: float) -> None:
     objective = trial.objective(evaluating=True)
     lookout = Lookout(trial.learner, lambda each: _in_evaluation(each, found), intrude=True)
     # Without a validation set, the step may never have been meant for eval mode.
-    tolerated = (CannotStep,) if valids else (CannotStep, TypeError, AttributeError, LookupError, ConfigError)
+    tolerated = (
+        (CannotStep,) if valids else (CannotStep, TypeError, AttributeError, LookupError, RuntimeError, ConfigError)
+    )
     for sample in valids or [train]:
         with contextlib.suppress(*tolerated), eval_mode(*trial.learner.modules.values()), torch.no_grad():
-            item = next(sample.batches())
-            with lookout.watching(objective, item), _Draws(trial.model, objective) as draws:
+            item, draws = next(sample.batches()), _Draws(trial.model, objective)
+            with lookout.watching(objective, item), draws:
                 objective(trial.model, *item)
+            if valids and scale and lookout.scale and not 1 / _OTHER_SCALE < lookout.scale / scale < _OTHER_SCALE:
+                sizes = f"about {lookout.scale:.2g} in {sample.name}, and {scale:.2g} in train"
+                found(Finding("input-scale", f"the first layer's inputs are {sizes}. Scale both sets in the same way."))
             if draws.culprit:
                 found(
                     Finding(
@@ -146,13 +152,14 @@ def _in_evaluation(finding: Finding, found: Found) -> None:
 
 
 class _Draws(TorchFunctionMode):
-    """Notes dropout. Other draws count only for a model under a `loss_fn`, as generative ones sample by design."""
+    """Notes dropout. Other draws count only under a loss of torch's, as generative models sample by design."""
 
     def __init__(self, model: torch.nn.Module, objective: Objective) -> None:
         super().__init__()
         self.culprit: str | None = None
         self._model, self._is_inside = model, False
-        self._suspect = _COINS | _DRAWS if isinstance(objective, LossObjective) else _COINS
+        is_supervised = isinstance(objective, LossObjective) and settings_of(objective.function)
+        self._suspect = _COINS | _DRAWS if is_supervised else _COINS
 
     def __enter__(self) -> "_Draws":
         self._hooks = []

@@ -5,16 +5,18 @@ import copy
 import inspect
 import itertools
 import math
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from treadle.core.errors import ConfigError, NonFiniteError, notes_to
 from treadle.core.ranks import ranks
 from treadle.core.seeds import preserved_generators
 from treadle.data.fetch import Counted
-from treadle.data.holdings import holdings_of, kept
+from treadle.data.holdings import holdings_of, kept, parts_of
 from treadle.diagnose.snapshot import Snapshot, data_kept, modules_kept
 from treadle.training.job import Job
 from treadle.training.means import Means
@@ -124,7 +126,7 @@ def on_loan(job: Job, tool: str) -> Iterator[Trial]:
             preserved_generators(),
             kept(holdings_of(learner.modules | steps | sources).generators),
             data_kept(sources.values()),
-            modules_kept(learner.modules.values()) as snapshot,
+            modules_kept([*learner.modules.values(), *_modules_in(steps)]) as snapshot,
             notes_to(lambda _: None),
             torch.enable_grad(),
         ):
@@ -132,6 +134,17 @@ def on_loan(job: Job, tool: str) -> Iterator[Trial]:
     finally:
         if average is not None and is_current:  # or it would take the steps for the user's loading other weights
             average.finish()
+
+
+def _modules_in(value: Any, depth: int = 4) -> Iterator[nn.Module]:
+    """Those that step functions hold or name, such as a teacher."""
+    if isinstance(value, nn.Module):
+        yield value
+    elif depth and not isinstance(value, types.ModuleType | type | torch.Tensor):
+        named = map(value.__globals__.get, value.__code__.co_names) if isinstance(value, types.FunctionType) else ()
+        yield from (each for each in named if isinstance(each, nn.Module))
+        for _, part in itertools.islice(parts_of(value), 100):
+            yield from _modules_in(part, depth - 1)
 
 
 def check_job(job: object, tool: str) -> None:

@@ -3,7 +3,7 @@
 import mmap
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -24,13 +24,15 @@ class Saver:
         self._buffers = defaultdict[Any, list[Tensor]](list)
         self._size = 0
 
-    def snapshot(self, state: Any) -> Any:
-        """A portable copy of `state`, which stays as it is until the next snapshot."""
+    def snapshot(self, state: Any, copies: Container[int] = ()) -> Any:
+        """A portable copy of `state`, which stays as it is until the next. Tensors at `copies` are such already."""
         self.wait()
         free, self._buffers, self._size, devices = self._buffers, defaultdict(list), 0, set()
 
         def copy(tensor: Tensor) -> Tensor:
             self._size += tensor.nbytes
+            if tensor.is_cpu and tensor.data_ptr() in copies:
+                return tensor
             if tensor.is_quantized or tensor.nbytes < _WORTH_KEEPING:
                 return tensor.to("cpu", copy=True)
             kind = tensor.shape, torch.empty_like(tensor, device="meta").stride(), tensor.dtype, tensor.is_cuda

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.core.modules import bare_name
-from treadle.core.shards import local, sharded_like
+from treadle.core.shards import local, reshard, sharded_like
 
 
 class Average:
@@ -55,11 +55,13 @@ class Average:
         """Give the model the averaged weights, and then its own again."""
         if self._outdated():
             self.reset()
+        reshard(self.model)
         own = {name: parameter.detach().clone() for name, parameter in self._live.items()}
         try:
             self._assign(self._averages)
             yield
         finally:
+            reshard(self.model)
             self._assign(own)
             if self._left is not None:
                 self.finish()

@@ -98,10 +98,10 @@ class DirectoryKeeper(Keeper):
             return
         with run.meter.paused():
             run.check_weights()
-            self._ranks.meet()  # as the weights may be spoilt on one alone
-            state = gathered(run.state_dict(), keep=not self._ranks.rank)
+            self.wait()  # which is also where ranks learn of weights that are spoilt on one alone
+            state = gathered(run.state_dict(), keep=not self._ranks.rank, made=(copies := set[int]()))
             if not self._ranks.rank:
-                self._start_writing(state | {"experiment": self._description, "environment": self._environment})
+                self._start_writing(state | {"experiment": self._description, "environment": self._environment}, copies)
         self._saved_at, self.due = self._place(), time.perf_counter() + run.plan.save_seconds
 
     def check(self) -> None:
@@ -117,10 +117,12 @@ class DirectoryKeeper(Keeper):
         self._note({"status": status, "warnings": dict(self._warnings)})
         self.directory.write_report(if_missing=self.directory.record is before)
 
-    def _start_writing(self, state: dict[str, Any]) -> None:
+    def _start_writing(self, state: dict[str, Any], copies: set[int]) -> None:
         step, best, standing = self.run.position.step, self.run.best, self._standing()
         standing["warnings"] = dict(self._warnings)
-        state = self._saver.snapshot(state | {"best": None}) | {"best": state["best"]}  # which is a copy already
+        state = self._saver.snapshot(state | {"best": None}, copies) | {
+            "best": state["best"]
+        }  # which is a copy already
 
         def write() -> None:
             _share_unchanged(best, state)

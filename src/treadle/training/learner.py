@@ -31,6 +31,7 @@ from treadle.training.optimizers import (
     group_names,
     load_optimizer,
     parameters_of,
+    refuse_mixtures,
     refuse_strangers,
 )
 from treadle.training.phases import Phase, Phases, check_phases, no_eval_step
@@ -106,6 +107,7 @@ class Learner:
     def refuse_strangers(self) -> None:
         for part in self.update.parts:
             refuse_strangers(part.optimizer, self.modules.values())
+            refuse_mixtures(part.optimizer, is_scaled=part.scaler is not None)
 
     def parameters(self) -> dict[str, Tensor]:
         """The parameters of the model and of any loss module, under their bare names."""
@@ -134,7 +136,8 @@ class Learner:
         if ranks() != self.ranks.count:
             raise ConfigError("the number of ranks has changed. Make the Trainer after init_process_group.")
         if self.ranks.count == 1:
-            yield
+            with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
+                yield
             return
         from treadle.training.ranks.models import shared
 

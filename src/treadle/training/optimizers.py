@@ -36,6 +36,21 @@ def check_optimizer(optimizer: object, modules: Collection[nn.Module], precision
         raise ConfigError('precision="fp16" keeps the weights in float32. Leave out model.half().')
 
 
+def refuse_mixtures(optimizer: Optimizer, *, is_scaled: bool) -> None:
+    """Torch's kernels for many tensors take sharded ones or whole ones."""
+    groups = [each for each in optimizer.param_groups if each["params"] and (each.get("fused") or _is_foreach(each))]
+    for parameters in [parameters_of(optimizer)] if is_scaled else [group["params"] for group in groups]:
+        if len({is_sharded(parameter) for parameter in parameters if parameter.requires_grad}) > 1:
+            raise ConfigError(
+                "optimizer has both sharded and whole parameters, which torch cannot update together. Call fully_shard "
+                "on the model itself as well as on its blocks, or without fp16, give the whole ones their own group."
+            )
+
+
+def _is_foreach(group: Mapping[str, Any]) -> bool:
+    return bool(group.get("foreach", False) or (group.get("foreach", False) is None and not group["params"][0].is_cpu))
+
+
 def refuse_strangers(optimizer: Optimizer, modules: Collection[nn.Module]) -> None:
     """Refuse an optimizer that trains something which no checkpoint or best model would hold."""
     _refuse_outdated(optimizer, modules)

@@ -24,11 +24,16 @@ class PinnedSlots:
         else:  # batches are then pinned by a copy
             _forget_refusal()
 
+    def remove(self, number: int) -> None:
+        """A slot that is given up, which no batch is in."""
+        if (slot := self._slots.pop(number, None)) is not None:
+            _runtime().cudaHostUnregister(slot.lend().ctypes.data)
+
     def close(self) -> None:
         if self._slots:
             torch.accelerator.synchronize()
-        while self._slots:
-            _runtime().cudaHostUnregister(self._slots.popitem()[1].lend().ctypes.data)
+        for number in list(self._slots):
+            self.remove(number)
 
 
 def _forget_refusal() -> None:

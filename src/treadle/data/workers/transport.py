@@ -178,7 +178,7 @@ class Inbox:
         """The value in a parcel. `window` is the number of batches that the consumer uses together."""
         self._slots |= {slot.number: slot for slot in new}
         for number in parcel.dropped:
-            del self._slots[number]
+            self._give_up(number)
         description: Any = parcel.description
         if type(description) is tuple:
             number, start, stop = description
@@ -210,8 +210,13 @@ class Inbox:
                 returned.append(number)
             else:  # a process forked meanwhile may still be reading that batch
                 dropped.append(number)
-                del self._slots[number]
+                self._give_up(number)
         return returned, dropped
+
+    def _give_up(self, number: int) -> None:
+        del self._slots[number]
+        if self._loans.pinned is not None:
+            self._loans.pinned.remove(number)
 
     def close(self) -> None:
         """Once the worker has ended, keep its free slots for the next one. Making a slot costs several copies."""

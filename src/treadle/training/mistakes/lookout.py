@@ -16,6 +16,7 @@ from treadle.training.mistakes.loss_calls import Listener, LossCall
 from treadle.training.objective import LossObjective, Objective, Output
 
 _LARGE, _TINY = 20, 0.005  # inputs' root mean square, and their largest
+_LARGE_AFTER_EMBEDDING = 100  # transformers multiply theirs by the root of their width
 _WEIGHING = (nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase)
 
 
@@ -29,7 +30,8 @@ class Lookout:
     def __init__(self, learner: Learner, found: Callable[[Finding], None], *, intrude: bool = False) -> None:
         self.learner, self.found, self.intrude = learner, found, intrude
         self.calls: list[LossCall] = []  # of the last forward pass
-        self._reached: dict[int, Tensor] = {}  # the parameters that the loss depends on
+        self.scale, self._large = 0.0, _LARGE  # of the first layer's inputs
+        self.reached: dict[int, Tensor] = {}  # the parameters that the loss depends on
 
     @contextlib.contextmanager
     def watching(self, objective: Objective, item: Counted) -> Iterator[None]:
@@ -61,7 +63,7 @@ class Lookout:
             return
         named = self.learner.parameters()
         optimized = {id(parameter) for parameter in self.learner.optimized()}
-        strays = [name for name, p in named.items() if id(p) in self._reached and id(p) not in optimized]
+        strays = [name for name, p in named.items() if id(p) in self.reached and id(p) not in optimized]
         if strays:
             self.found(
                 Finding(
@@ -70,7 +72,7 @@ class Lookout:
                     "the model is complete, or freeze them with requires_grad_(False).",
                 )
             )
-        elif hidden := self._reached.keys() - optimized:
+        elif hidden := self.reached.keys() - optimized:
             self.found(
                 Finding(
                     "params-not-optimized",
@@ -83,7 +85,7 @@ class Lookout:
     def _look_at(self, loss: Any, batch: Any) -> None:
         if not isinstance(loss, Tensor):
             return
-        self._reached |= {id(parameter): parameter for parameter in _parameters_behind(loss)}
+        self.reached |= {id(parameter): parameter for parameter in _parameters_behind(loss)}
         # Masks hold infinities, and missing targets NaNs, by design. Then the loss is finite all the same.
         if not loss.is_meta and not loss.isfinite().all() and (field := non_finite_field(batch)):
             self.found(non_finite_input(field))
@@ -97,6 +99,9 @@ class Lookout:
                 hooks.pop().remove()
 
         def look(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag):  # numbers may yet be joined to what it gives
+                self._large = _LARGE_AFTER_EMBEDDING
+                return
             unhook()
             if isinstance(layer, _WEIGHING) and inputs and type(inputs[0]) is Tensor:
                 with contextlib.suppress(RuntimeError):  # a sparse or an empty tensor, or one under vmap
@@ -113,7 +118,8 @@ class Lookout:
         if not inputs.is_floating_point():
             return
         typical, (least, most) = inputs.float().square().mean().sqrt().item(), map(float, inputs.aminmax())
-        if _LARGE < typical < torch.inf or 0 < max(-least, most) < _TINY:
+        self.scale = typical if typical < torch.inf else 0.0
+        if self._large < typical < torch.inf or 0 < max(-least, most) < _TINY:
             remedy = "Divide pixels by 255, once" if inputs.ndim >= 4 else "Standardise each feature"
             self.found(
                 Finding(

@@ -1,6 +1,7 @@
 """Mistakes in what a loss is given, seen by listening to the torch functions that one step calls."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,11 +14,11 @@ from treadle.training.mistakes.finding import Finding
 
 BY_CLASS = (F.cross_entropy, F.nll_loss)
 BINARY = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
-_BY_DISTANCE = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
+_BY_DISTANCE = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.poisson_nll_loss, F.soft_margin_loss)
 _LOSSES = {*BY_CLASS, *BINARY, *_BY_DISTANCE}
 _LOG_SOFTMAX = {F.log_softmax, torch.log_softmax, Tensor.log_softmax}
 _ARITHMETIC = {torch.sub, Tensor.sub, Tensor.__sub__, Tensor.__rsub__, torch.mul, Tensor.mul, Tensor.__mul__}
-_REARRANGING = ("View", "UnsafeView", "Reshape", "Transpose", "Permute", "Squeeze", "Unsqueeze", "Clone", "ToCopy")
+_REARRANGING = re.compile("(Unsafe)?View|Reshape|Transpose|Permute|(Uns|S)queeze|Select|Slice|Index|Alias|Clone|ToCopy")
 
 
 class LossCall(NamedTuple):
@@ -57,7 +58,9 @@ class Listener(TorchFunctionMode):
             a, b = arguments
             # Of a deliberate table of all pairs, both sides have a gradient or neither has.
             is_mixed = a.requires_grad != b.requires_grad and nn.Parameter not in (type(a), type(b))
-            if is_mixed and self.examples > 1 and {a.shape, b.shape} == {(self.examples, 1), (self.examples,)}:
+            short, long = sorted((a.shape, b.shape), key=len)
+            is_slip = short[:1] == (self.examples,) and len(short) != 2 and long == (short[0], 1, *short[1:])
+            if is_mixed and self.examples > 1 and is_slip:
                 yield _broadcast(*((a, b) if a.requires_grad else (b, a)))
 
 
@@ -82,17 +85,18 @@ def labels_out_of_range(call: LossCall, targets: Tensor, where: str) -> Iterator
 
 
 def _squashed(call: LossCall) -> Iterator[Finding]:
-    if call.function is F.binary_cross_entropy_with_logits and _made_by(call.preds, "Sigmoid"):
-        yield _twice("sigmoid", call.function.__name__)
-    elif call.function in BY_CLASS and (_made_by(call.preds, "Softmax") or _are_probabilities(call.preds)):
-        if call.function is F.cross_entropy:
-            yield _twice("softmax", call.function.__name__)
-        else:
-            yield Finding(
-                "softmax-twice",
-                "nll_loss is given probabilities, and needs their logarithms. Take the softmax out of the model, "
-                "and use cross-entropy.",
-            )
+    preds, name = call.preds, call.function.__name__
+    if call.function in (F.cross_entropy, F.binary_cross_entropy_with_logits):
+        if _made_by(preds, "Sigmoid"):
+            yield _twice("sigmoid", name)
+        elif _made_by(preds, "Softmax") or _are_probabilities(preds):
+            yield _twice("softmax", name)
+    elif call.function is F.nll_loss and preds.numel() and preds.max() > 0.01:
+        yield Finding(
+            "softmax-twice",
+            "nll_loss needs the logarithms of probabilities, and is given numbers above 0. Return the raw scores, "
+            "without a softmax, and use cross-entropy.",
+        )
 
 
 def _misshapen(call: LossCall) -> Iterator[Finding]:
@@ -106,8 +110,8 @@ def _misshapen(call: LossCall) -> Iterator[Finding]:
 def _twice(function: str, loss: str) -> Finding:
     return Finding(
         "softmax-twice",
-        f"the model ends in a {function}, and {loss} applies one again, which flattens the gradients and keeps the "
-        f"loss from falling far. Return the raw scores, and apply the {function} only to predict.",
+        f"the model ends in a {function}, and {loss} squashes its scores again, which flattens the gradients and "
+        f"keeps the loss from falling far. Return the raw scores, and apply the {function} only to predict.",
     )
 
 
@@ -123,7 +127,7 @@ def _broadcast(preds: Tensor, targets: Tensor) -> Finding:
 
 def _made_by(tensor: Tensor, operation: str) -> bool:
     node: Any = tensor.grad_fn
-    while node is not None and node.name().startswith(_REARRANGING):
+    while node is not None and _REARRANGING.match(node.name()):
         node = node.next_functions[0][0]
     return node is not None and bool(node.name().startswith(f"{operation}Backward"))
 

@@ -46,18 +46,31 @@ def rate_findings(run: Run, update: Update) -> Iterator[Finding]:
             f"scheduler: the {name} lasts {length:,} steps, and on {ranks} ranks the run has {steps:,}, so the rate "
             f"never comes down. Give it {STEPS_OF_A_RUN}.",
         )
-    if length and length == left["epoch"] and steps >= 3 * length:
-        fate = f"runs its whole course in {length} of the run's {steps:,} steps"
+    last_cut = max(getattr(schedule.scheduler, "milestones", None) or [0])
+    if (
+        (course := length or last_cut)
+        and 3 * course <= steps
+        and (course == left["epoch"] or _cuts_epochs(last_cut, left))
+    ):
+        fate = f"runs its whole course in {course} of the run's {steps:,} steps"
         yield Finding("lr-collapses", f"the {name} is stepped after every update, so it {fate}. {remedy}")
-    elif at := _collapse(map(max, coming_rates(schedule, update.optimizer)), min(steps, _HORIZON)):
+        return
+    horizon = min(steps, _HORIZON)
+    rates = list(itertools.islice(map(max, coming_rates(schedule, update.optimizer)), horizon))
+    if at := _collapse(rates, horizon):
         fate = f"is down to 1% of its peak by step {at}" + (f" of {steps:,}" if left["step"] else "")
         yield Finding("lr-collapses", f"the {name} is stepped after every update, so the rate {fate}. {remedy}")
+    elif length is None and len(rates) == horizon >= 8 and any(rates) and not any(rates[3 * horizon // 4 :]):
+        end = max(step for step, rate in enumerate(rates, 1) if rate)
+        yield Finding("schedule-length", f"scheduler: the rate is 0 after step {end}. Give it {STEPS_OF_A_RUN} steps.")
 
 
-def _collapse(rates: Iterator[float], horizon: int) -> int | None:
+def _cuts_epochs(last_cut: int, left: dict[str, int | None]) -> bool:
+    return 0 < last_cut <= (left["epoch"] or 0) <= (left["step"] or 0) / 5
+
+
+def _collapse(rates: list[float], horizon: int) -> int | None:
     """The step at which the rate falls to next to nothing, if that is early and for good."""
-    early = list(itertools.islice(rates, horizon // 3 + 1))
-    least = _COLLAPSED * max(early, default=0)
-    if not least or early[-1] > least or any(rate > least for rate in itertools.islice(rates, horizon - len(early))):
-        return None
-    return max(step for step, rate in enumerate(early, 1) if rate > least) + 1
+    least = _COLLAPSED * max(rates, default=0)
+    last = max((step for step, rate in enumerate(rates, 1) if rate > least), default=horizon)
+    return last + 1 if last <= horizon // 3 and last < len(rates) else None

@@ -9,7 +9,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from treadle.core.device import choose_device
+from treadle.core.ranks import ranks
+
 _control: dict[Any, Any] = {}  # for a default group
+
+
+def join_ranks() -> None:
+    """Make the process group, if this is one of several ranks. The Trainer does that; call it before `fully_shard`."""
+    if ranks() > 1:
+        control_group(choose_device("auto", torch.nn.Identity()))
 
 
 def control_group(device: torch.device) -> Any:
@@ -18,13 +27,23 @@ def control_group(device: torch.device) -> Any:
         store, rank, count = next(rendezvous("env://"))
         backend = dist.Backend.default_device_backend_map[device.type]
         backends = "gloo" if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}"
-        store = dist.PrefixStore(_attempt(store, rank, count), store)  # type: ignore[attr-defined]
-        dist.init_process_group(backends, store=store, rank=rank, world_size=count)
+        dist.init_process_group(backends, store=_fresh(store, rank, count), rank=rank, world_size=count)
         atexit.register(_close)
     if dist.group.WORLD not in _control:
         _control.clear()
-        _control[dist.group.WORLD] = dist.new_group(backend="gloo")
+        # Torch gives a new group the store of the default one, and has no argument for another.
+        known = dist.distributed_c10d._world.pg_map
+        backend, store = known[world := dist.group.WORLD]  # type: ignore[index]
+        known[world] = backend, _fresh(store, dist.get_rank(), dist.get_world_size())  # type: ignore[index]
+        try:
+            _control[world] = dist.new_group(backend="gloo")
+        finally:
+            known[world] = backend, store  # type: ignore[index]
     return _control[dist.group.WORLD]
+
+
+def _fresh(store: Any, rank: int, count: int) -> Any:
+    return dist.PrefixStore(_attempt(store, rank, count), store)  # type: ignore[attr-defined]
 
 
 def _attempt(store: Any, rank: int, count: int) -> str:

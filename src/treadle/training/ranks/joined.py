@@ -15,13 +15,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from treadle.core import errors
-from treadle.core.errors import TreadleError
+from treadle.core.errors import ConfigError, TreadleError
 from treadle.core.ranks import Ranks, rank, ranks
 from treadle.training.ranks.groups import control_group
 
 T = TypeVar("T")
 
-_NEWS, _NUMBERS = 3, 4
+_NEWS, _NUMBERS, _FAILED = 3, 4, -1
+_ON_ALL = "Call fit, evaluate and predict on all ranks, and put only the printing under `if treadle.rank() == 0`."
 _PATIENCE, _PATIENCE_IN_LOCKSTEP = timedelta(minutes=2), timedelta(seconds=10)  # of a rank that has failed
 _SMALL = 2**20  # bytes. Tensors below this are sent together
 
@@ -30,12 +31,14 @@ class Joined(Ranks):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.rank, self.count, self._device = rank(), ranks(), device
-        self._is_broken = False
+        self._is_broken, self._depth = False, 0  # of `together` contexts
 
     def meet(self, *numbers: float) -> list[list[float]]:
-        rows = self._exchange(0, numbers)
-        if any(row[0] for row in rows):
+        rows = self._exchange(self._depth, numbers)
+        if any(row[0] == _FAILED for row in rows):
             raise self._settle_failure(None)
+        if len({row[0] for row in rows}) > 1:
+            raise ConfigError(f"the ranks are at different places. {_ON_ALL}")
         self.heard = [max(row[1 + k] for row in rows) for k in range(_NEWS)]
         return [row[1 + _NEWS :][: len(numbers)] for row in rows]
 
@@ -76,6 +79,7 @@ class Joined(Ranks):
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
+        self._depth += 1
         try:
             yield
             self.meet()
@@ -83,14 +87,16 @@ class Joined(Ranks):
             if not getattr(error, "is_shared", False) and not self._is_broken:
                 # The others may be waiting inside the model. They then learn of it when this process ends.
                 with contextlib.suppress(TreadleError):
-                    self._exchange(1, (), _PATIENCE_IN_LOCKSTEP if self.in_lockstep else _PATIENCE)
+                    self._exchange(_FAILED, (), _PATIENCE_IN_LOCKSTEP if self.in_lockstep else _PATIENCE)
                     self._settle_failure(error)
             raise
+        finally:
+            self._depth -= 1
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[Any]:
         """A context for a collective. It gives the group for those of the host."""
-        advice = "Look at that rank's own output, then start all ranks again: they continue from the last save."
+        advice = f"If it failed, see its own output; started again, ranks continue from the last save. {_ON_ALL}"
         if self._is_broken:
             raise TreadleError(f"rank {self.rank} has lost touch with another rank. {advice}")
         try:
@@ -100,11 +106,9 @@ class Joined(Ranks):
             reason = str(error).splitlines()[0][:200]
             raise TreadleError(f"rank {self.rank} lost touch with another rank ({reason}). {advice}") from error
 
-    def _exchange(
-        self, failed: int, numbers: tuple[float, ...], patience: timedelta | None = None
-    ) -> list[list[float]]:
+    def _exchange(self, state: int, numbers: tuple[float, ...], patience: timedelta | None = None) -> list[list[float]]:
         table = torch.zeros(self.count, 1 + _NEWS + _NUMBERS, dtype=torch.float64, device="cpu")
-        table.numpy()[self.rank, : 1 + _NEWS + len(numbers)] = failed, *self.news(), *numbers
+        table.numpy()[self.rank, : 1 + _NEWS + len(numbers)] = state, *self.news(), *numbers
         with self.connected() as group:
             work = dist.all_reduce(table, group=group, async_op=True)
             work.wait() if patience is None else work.wait(patience)

@@ -55,15 +55,15 @@ class SharedUpdate(Update):
         with _outputs_of(self._called) as outputs:
             output, count = self.objective(self._called, batch, examples)
         count *= is_real
-        mean = sum(each for [each] in self.ranks.meet(count)) / self.ranks.count
-        self._common_unit = self._common_unit or mean * (1 + len(self._real))
+        of_all = sum(each for [each] in self.ranks.meet(count))
+        self._common_unit = self._common_unit or of_all * (1 + len(self._real))
         if not count:  # not through the loss, which may be 0 / 0
             roots: list[Any] = outputs or [output.loss]
             super()._backward(0 * sum(each.sum() for each in roots if each is not None), 0.0)  # type: ignore[arg-type]
         return output, count
 
     def _unit(self, count: float, rest: Sequence[Counted]) -> float:
-        return self._common_unit or super()._unit(count, rest)
+        return self._common_unit or self.ranks.count * super()._unit(count, rest)
 
     def _is_sound(self, reading: Reading) -> bool:
         """The verdict waits until the others can hear it."""
