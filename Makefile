@@ -16,7 +16,7 @@ demo: .venv/.demo
 	$(BIN)/treadle demo
 
 test: .venv/.dev fashion-mnist fortunes browser
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	$(BIN)/pytest -q -n 4 --dist loadgroup
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

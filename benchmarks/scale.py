@@ -16,6 +16,8 @@ import torch
 from torch import nn
 
 import treadle
+from treadle.recipes import demo
+from treadle.training.recipe import build_job
 
 EXAMPLES, BATCH_SIZE = 800_000, 8  # an epoch of 100,000 steps, so that a replay would show
 EARLY, LATE = 10_000, 99_990
@@ -68,6 +70,18 @@ def resume_time(folder):
     print(f"Resume, one step and a save: {early:.0f} ms from step 10, {late:.0f} ms from step {LATE:,} ({ratio:.2f}x)")
 
 
+def determinism():
+    """The demo's network, taking turns with and without deterministic kernels."""
+
+    def seconds(deterministic):
+        job = build_job(demo(), {"epochs": 2}, 0, deterministic=deterministic)
+        with contextlib.redirect_stdout(io.StringIO()):
+            return 1 / statistics.fmean(job.fit()["examples_per_s"])
+
+    ratios = [seconds(True) / seconds(False) for _ in range(REPEATS + 1)][1:]
+    print(f"deterministic=True takes {statistics.median(ratios):.2f}x as long ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
 def import_time():
     """Of a copy of the package: as pip installs it, with bytecode, and as source that is compiled each time."""
     code = "import time, torch; t = time.perf_counter(); import treadle; print(time.perf_counter() - t)"
@@ -88,4 +102,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         memory(Path(scratch))
         resume_time(Path(scratch))
+    determinism()
     import_time()

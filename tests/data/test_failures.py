@@ -22,6 +22,7 @@ from tests.helpers import (
     assert_equal,
     assert_gone,
     finished,
+    on_purpose,
     stop_at,
     trainer_for,
     workers_alive,
@@ -197,6 +198,7 @@ def test_skipping_has_a_cap(size, bad, most, message):
 
 
 @skipping
+@on_purpose("unshuffled")
 def test_means_count_only_what_was_read_and_a_prediction_skips_nothing():
     loader, trainer = Loader(Spoilt(8, [1, 4, 5]), 2, on_error="skip"), trainer_for(Weight(1), lr=0)
     history = trainer.fit(loader, loader, epochs=1)
@@ -208,6 +210,7 @@ def test_means_count_only_what_was_read_and_a_prediction_skips_nothing():
 @skipping
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("step", [1, 2, 3])
+@on_purpose("unshuffled")
 def test_a_run_resumes_exactly_across_a_batch_that_was_wholly_skipped(step, accumulate):
     def run(*callbacks, **options):
         trainer = trainer_for(Weight(), callbacks=callbacks, accumulate=accumulate)
