@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+import os
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import treadle
 
 pytest.register_assert_rewrite("tests.helpers")
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start, whose threads would spin against each other
 
 
 @pytest.fixture(autouse=True)

@@ -93,11 +93,26 @@ def test_a_recipe_learns_and_passes_check_and_verify(name):
     if not needed.exists():
         pytest.skip(f"needs {needed}")
     build = load_recipe(ROOT / f"examples/{name}.py")
-    job = build(**settings)
-    report = treadle.check(job, seconds=600)
+    assert least < build(**settings).fit()[f"valid_{column}"][-1] <= most
+    settings = settings | small_stand_in(name)
+    report = treadle.check(build(**settings), seconds=600)
     assert (report.findings, {rung.verdict for rung in report.rungs} - {"unclear"}) == ([], {"pass"})
-    assert least < job.fit()[f"valid_{column}"][-1] <= most
-    assert treadle.verify(build, settings, steps=3 if name == "language_model" else 10).exact
+    assert treadle.verify(build, settings, steps=10).exact
+
+
+def small_stand_in(name):
+    """The pretrained models take minutes to check and to verify on a CPU. These are of their classes, but narrow."""
+    import transformers
+
+    if name == "language_model":
+        transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained("small")
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2))
+    elif name == "staged":
+        model = transformers.ResNetModel(transformers.ResNetConfig(embedding_size=8, hidden_sizes=[32], depths=[1]))
+    else:
+        return {}
+    model.save_pretrained("small")
+    return {"name": "small", "lr": 0.01}
 
 
 @pytest.mark.parametrize("page", ["loading", "workers", "streams", "datasets", "tables", "packs", "check", "results"])

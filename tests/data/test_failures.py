@@ -198,7 +198,7 @@ def test_skipping_has_a_cap(size, bad, most, message):
 
 
 @skipping
-@on_purpose("unshuffled")
+@on_purpose("unshuffled", "leak")
 def test_means_count_only_what_was_read_and_a_prediction_skips_nothing():
     loader, trainer = Loader(Spoilt(8, [1, 4, 5]), 2, on_error="skip"), trainer_for(Weight(1), lr=0)
     history = trainer.fit(loader, loader, epochs=1)

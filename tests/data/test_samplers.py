@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import treadle
-from tests.helpers import Augmented, Weight, assert_equal, finished, noisy_job, stop_at, trainer_for
+from tests.helpers import Augmented, Weight, assert_equal, finished, noisy_job, on_purpose, stop_at, trainer_for
 from treadle import Loader
 from treadle.data import Arrays, ByLength, Pad, Weighted
 
@@ -69,6 +69,7 @@ def ordered(kind, values):
 
 
 @pytest.mark.parametrize("kind", [ByLength, Weighted])
+@on_purpose("batch-of-one")
 def test_a_run_resumes_exactly_and_refuses_other_lengths_or_weights(kind):
     def run(*callbacks, values=(5, 5, 5, 5, 5, 5, 9, 9, 9, 9), **options):
         job = noisy_job(trainer={"callbacks": callbacks})

@@ -43,9 +43,9 @@ def build(fault: str = ""):
 
 def verified(fault):
     Path("recipe.py").write_text(RECIPE)
-    command = [sys.executable, "-B", "-m", "treadle", "verify", "recipe.py", "--fault", fault, "--json"]
+    command = [sys.executable, "-m", "treadle", "verify", "recipe.py", "--fault", fault, "--json"]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert [path.name for path in Path().iterdir()] == ["recipe.py"]
+    assert {path.name for path in Path().iterdir()} - {"__pycache__"} == {"recipe.py"}
     report = json.loads(result.stdout)
     assert result.returncode == (not report["exact"])
     return report["comparisons"]

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.stats
+import torch
 
 import treadle
-from tests.helpers import log_of
+from tests.helpers import Weight, log_of, trainer_for
 from treadle.cli.main import main
 from treadle.experiments.comparison import Result, compared
 from treadle.experiments.intervals import critical_value
@@ -72,14 +73,29 @@ def test_runs_are_ordinary_a_failure_is_reported_and_only_what_is_missing_runs_a
 
     Path("mended").touch()
     status, results, started = compare()
-    assert (status, len(started), results[1]) == (0, 10, good)
+    assert (status, len(started), results[1]) == (0, 11, good)
     assert json.loads(Path("runs/recipe-compare/comparison.json").read_text())["results"] == results
     assert Path("runs/recipe-compare/comparison.png").read_bytes().startswith(b"\x89PNG")
     assert main(["train", "recipe.py", "--fast", "--seed", "2"]) == 0
     assert log_of("runs/recipe") == log_of("runs/recipe-compare/lr=0.01,fast=true/seed-2")
     assert good["scores"]["2"] == min(line["valid_loss"] for line in log_of("runs/recipe"))
+    assert (compare()[2][:-1], Path("started").read_text().count("\n")) == (started, 12)
+
+    Path("recipe.py").write_text(RECIPE.replace("job(lr=lr)", "job(lr=2 * lr)"))
+    assert main(["compare", "recipe.py", "--vary", "lr=0.01", "--vary", "fast=true", "--seeds", "1"]) == 1
+    assert "optimizer.lr: was 0.01" in " ".join(capsys.readouterr().out.split())
     for name in ("recipe", "treadle_recipe"):
         sys.modules.pop(name, None)
+
+
+def test_without_validation_the_score_is_the_last_epochs_and_longer_runs_do_not_count():
+    def build(scale=1, epochs=1):
+        return treadle.Job(
+            trainer_for(Weight(1), lr=0), [scale * torch.tensor([k]) for k in (1.0, 1, 10)], epochs=epochs, log_every=2
+        )
+
+    assert treadle.compare(build, {"scale": [2]}, seeds=1, settings={"epochs": 2}).results[0].scores == {0: 8}
+    assert "trained with epochs=2" in treadle.compare(build, {"scale": [2]}, seeds=1).results[0].failures[0]
 
 
 @pytest.mark.parametrize("vary", [{}, {"rate": [1]}, {"lr": 0.1}, {"lr": [1, 1]}, {"seed": [1, 2]}])

@@ -93,6 +93,16 @@ def test_any_log_can_be_drawn(loss):
     assert not re.search(r'[", ](nan|inf)[", ]', treadle.report("run").read_text("utf-8"))
 
 
+@pytest.mark.parametrize("edit", [{"best": {"score": 1}}, {"best": {"score": None, "step": 1}}, {"changes": [{}]}])
+def test_an_edited_record_still_has_a_page_and_a_damaged_one_is_named(edit, capsys):
+    for name in "ab":
+        shutil.copytree(ROOT / "tests/fixtures/format-1", f"runs/{name}")
+    Path("runs/a/run.json").write_text(json.dumps(json.loads(Path("runs/a/run.json").read_text()) | edit))
+    Path("runs/b/run.json").write_text("{")
+    assert "Learning" in treadle.report("runs").read_text("utf-8")
+    assert "b is left out" in capsys.readouterr().err
+
+
 def test_someone_elses_file_is_never_replaced():
     Path("run").mkdir()
     Path("run/report.html").write_text("mine")

@@ -32,8 +32,9 @@ def test_best_or_last():
     trainer_for(Weight()).fit(ones(1), [-torch.ones(1)], epochs=3, run_dir="run")
     assert [treadle.load_weights(Weight(), "run", which).w for which in (None, "best", "last")] == [-1, -1, -3]
     assert safetensors.torch.load_file(treadle.export("run", "out/last.safetensors", "last"))["w"] == -3
-    Path("run/best.pt").unlink()
-    assert treadle.load_weights(Weight(), "run").w == -1
+    Path("run/best.pt").write_bytes(b"cut")
+    with pytest.warns(treadle.TreadleWarning, match="damaged"):
+        assert treadle.load_weights(Weight(), "run").w == -1
 
 
 @pytest.mark.parametrize(

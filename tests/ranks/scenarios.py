@@ -241,6 +241,14 @@ class Twelve(IterableDataset):
         return iter(values[rank() :: ranks()][info.id :: info.num_workers] if self.shards_itself else values)
 
 
+class Halving:
+    def __len__(self):
+        return 2
+
+    def __iter__(self):
+        return iter(range(rank(), 4, 2))
+
+
 def uneven():
     def used(data, pauses=(), **options):
         seen, model = [], Weight()
@@ -264,8 +272,7 @@ def uneven():
         "twelve, sharded": used(Loader(Twelve(True), 2, num_workers=2)),
         "other data": attempt(lambda: used(Loader(torch.arange(4.0) + rank(), shuffle=True))),
         "other order": [
-            attempt(lambda kind=kind: used(kind(torch.arange(4.0), sampler=range(rank(), 4, 2))))
-            for kind in (Loader, DataLoader)
+            attempt(lambda kind=kind: used(kind(torch.arange(4.0), sampler=Halving()))) for kind in (Loader, DataLoader)
         ],
         "own generator": used(DataLoader(torch.arange(12.0), 2, True, generator=torch.Generator().manual_seed(rank()))),
         "no data": attempt(lambda: used([])),

@@ -45,7 +45,7 @@ def test_a_killed_rank_costs_only_the_steps_since_the_last_save():
 
 def test_a_failure_while_the_others_wait_inside_the_model_ends_them_too():
     status, _, errors = torchrun(2, "failing_inside_a_sharded_model")
-    assert (status != 0, "Crash: planted" in errors) == (True, True)
+    assert (status != 0, "Crash: planted" in errors, "Timeout (" in errors) == (True, True, False)  # the watchdog's
 
 
 RECIPE = """

@@ -60,3 +60,21 @@ def test_a_run_keeps_the_errors_of_its_best_model():
         analysis.confusion.tolist(),
         analysis.worst(),
     )
+
+
+def test_tokens_are_not_taken_for_examples():
+    def flattened(model, batch):
+        return step(model, (batch[0].flatten(0, 1), batch[1].flatten()))
+
+    loader = Loader(Arrays(X[:20].view(5, 4, 4), Y[:20].view(5, 4)), 2)
+    analysis = trainer_for(nn.Linear(4, 3), step=flattened).analyze(loader)
+    assert (len(analysis.losses), analysis.confusion) == (5, None)
+
+
+def test_the_worst_are_named_by_their_index_and_a_nan_comes_first():
+    spoilt, model = X.index_fill(0, torch.tensor([17]), torch.nan), nn.Linear(4, 3)
+    loader = torch.utils.data.DataLoader(
+        Arrays(spoilt, Y), 4, sampler=torch.utils.data.SubsetRandomSampler(range(10, 23))
+    )
+    losses = F.cross_entropy(model(X), Y, reduction="none").index_fill(0, torch.tensor([*range(10), 17]), 0)
+    assert trainer_for(model, nn.CrossEntropyLoss()).analyze(loader).worst(2) == [17, losses.argmax()]

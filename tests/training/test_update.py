@@ -79,6 +79,7 @@ WEIGHTS = tensor([1.0, 5.0, 0.2])
     ],
 )
 @pytest.mark.parametrize("tokens", [(), (1,), (300,)])
+@on_purpose("softmax-twice")
 def test_batches_of_4_4_and_2_make_the_update_and_the_loss_of_one_batch_of_10(loss_fn, tokens):
     model = nn.Conv1d(4, 3, 1) if tokens else nn.Linear(4, 3)
     inputs = torch.randn(10, 4, *tokens)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import treadle
 from treadle.cli.flags import Load, flag, parse
-from treadle.core.errors import ConfigError
+from treadle.core.errors import ConfigError, whole_number
 from treadle.diagnose.report import columns
 from treadle.runs.progress import Progress
 from treadle.runs.report.page import overview
@@ -45,7 +45,7 @@ def compare(load: Load, arguments: list[str], name: str, command: str) -> int:
     report = treadle.compare(
         parsed.build,
         vary,
-        seeds=range(first, first + max(given["seeds"], 1)),
+        seeds=range(first, first + whole_number("--seeds", given["seeds"])),
         settings=parsed.settings,
         run_dir=folder,
         metric=given["metric"],
@@ -103,7 +103,7 @@ def _without_vary(arguments: list[str]) -> tuple[list[str], dict[str, list[str]]
             setting, has_values, texts = argument.partition("=")
             if not has_values:
                 raise ConfigError(f"--vary takes a setting and its values, as in lr=1e-3,3e-3, and not {argument}.")
-            varied[setting.replace("-", "_")] = texts.split(",")
+            varied.setdefault(setting.replace("-", "_"), []).extend(texts.split(","))
     return others, varied
 
 

@@ -3,11 +3,12 @@
 import contextvars
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -305,8 +306,8 @@ def counted(data: Any) -> Iterator[Counted]:
     return ((batch, examples_in(number, batch)) for number, batch in enumerate(data))
 
 
-def for_prediction(data: Any) -> tuple[Any, Sequence[int] | None]:
-    """A loader that reads every example, and the rearrangement that puts what it gives in dataset order."""
+def for_prediction(data: Any) -> tuple[Any, NDArray[Any] | None]:
+    """A loader that reads every example, and if a sampler chooses them, their keys as it gives them."""
     if not isinstance(data, Loader | DataLoader):
         return data, None
     if isinstance(data, DataLoader):
@@ -318,7 +319,7 @@ def for_prediction(data: Any) -> tuple[Any, Sequence[int] | None]:
         return loader, None
     _, batches = loader._order.batches(loader.seed, 0)
     keys = np.asarray([key for batch in batches for key in (batch if loader._fetcher.batched else [batch])])
-    return loader, np.argsort(keys, kind="stable").tolist() if keys.ndim == 1 else None
+    return loader, keys if keys.ndim == 1 else None
 
 
 def _samplers(data: Any) -> list[Any]:

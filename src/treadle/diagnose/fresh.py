@@ -70,8 +70,14 @@ def recipe_of(build: Build, settings: Mapping[str, Any] | None, seed: int, deter
     defaults = {each.name: each.default for each in settings_of(build)}
     own = {"seed": seed} if "seed" in defaults else {}
     # Defaults are recorded with a run too, so that a change of one is noticed.
-    simple = {name: value for name, value in defaults.items() if isinstance(value, int | float | str | Path | None)}
+    simple = {name: value for name, value in defaults.items() if _is_simple(value)}
     return Recipe(_sendable(build), simple | own | given, seeds.checked_seed(seed), deterministic)
+
+
+def _is_simple(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_simple, value))
+    return isinstance(value, int | float | str | Path | None)
 
 
 class Starter:

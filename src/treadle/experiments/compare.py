@@ -20,6 +20,8 @@ from treadle.runs.report.page import shown
 from treadle.runs.stored import StoredRun, read_run
 from treadle.training.recipe import Build, settings_of
 
+_STAMP = ".compared"  # in a run's directory: the recipe that it was last found to be a run of
+_MODES = {"loss": "min", "mae": "min", "perplexity": "min", "accuracy": "max"}
 _DONE = ("finished", "stopped early")
 
 
@@ -49,21 +51,12 @@ def compare(
     chosen = range(whole_number("seeds", seeds)) if isinstance(seeds, int) else dict.fromkeys(map(checked_seed, seeds))
     base, folder = recipe_of(build, settings, 0, deterministic, "compare"), Path(run_dir).expanduser()
     combinations = _combinations(build, vary, base.settings)
-    runs: dict[tuple[str, int], StoredRun | str] = {}
-    with contextlib.closing(Starter()) as starter:
-        # Seed by seed, so that a comparison that is cut short has whole pairs.
-        for number, (seed, (name, values)) in enumerate(itertools.product(chosen, combinations.items()), 1):
-            path, recipe = folder / _folder_name(name) / f"seed-{seed}", base.changed(values, seed)
-            if not _is_done(read_run(path), recipe):
-                if not quiet:
-                    note(f"Run {number} of {len(chosen) * len(combinations)}: {path}")
-                try:
-                    starter.call(_train, recipe, path.absolute(), shows_output=not quiet)
-                except TreadleError as error:
-                    runs[name, seed] = str(error).strip().splitlines()[-1 if "Traceback" in str(error) else 0]
-                    continue
-            run = read_run(path)
-            runs[name, seed] = run if run and run.record["status"] in _DONE else "it stopped before its end"
+    # Seed by seed, so that a comparison that is cut short has whole pairs.
+    planned = {
+        (name, seed): (base.changed(values, seed), folder / _folder_name(name) / f"seed-{seed}")
+        for seed, (name, values) in itertools.product(chosen, combinations.items())
+    }
+    runs = dict(zip(planned, _completed(list(planned.values()), quiet), strict=True))
     metric, mode = _measure([run for run in runs.values() if isinstance(run, StoredRun)], metric, mode)
     results = [
         (name, plain(values, "vary"), {seed: _result(runs[name, seed], metric) for seed in chosen})
@@ -75,6 +68,42 @@ def compare(
         file.write(json.dumps(report.as_dict(), indent=2).encode() + b"\n")
     report.plot(folder / "comparison.png")
     return report._shown(quiet)
+
+
+def _completed(planned: list[tuple[Recipe, Path]], quiet: bool) -> list[StoredRun | str]:
+    """Each run, trained if it has not been; or why it failed."""
+    done = [each for each in planned if _is_done(*each)]
+    with contextlib.closing(Starter()) as starter:
+        # Data or imported code may have changed. Before new runs join old ones, an old one is asked to continue.
+        if done and len(done) < len(planned) and _failure(starter, *done[0], quiet=True):
+            done = []
+        outcomes = []
+        for number, (recipe, path) in enumerate(planned, 1):
+            failure = None
+            if (recipe, path) not in done:
+                if not quiet:
+                    note(f"Run {number} of {len(planned)}: {path}")
+                failure = _failure(starter, recipe, path, quiet=quiet)
+            outcomes.append(failure or read_run(path) or "its run.json cannot be read")
+    return outcomes
+
+
+def _failure(starter: Starter, recipe: Recipe, path: Path, *, quiet: bool) -> str | None:
+    """Train or continue a run, and say what keeps it from counting."""
+    try:
+        starter.call(_train, recipe, path.absolute(), shows_output=not quiet)
+    except TreadleError as error:
+        return str(error).strip().splitlines()[-1] if str(error).startswith("Traceback") else str(error)
+    if (run := read_run(path)) is None or run.record["status"] not in _DONE:
+        return "it stopped before its end"
+    had, asked = run.section("config"), plain(recipe.settings, "settings")
+    others = [f"{k}={had.get(k)}" for k in ("epochs", "steps") if k in asked and had.get(k) != asked[k]]
+    others = others * (run.record["status"] == "finished")
+    others += ["deterministic=False"] * (recipe.deterministic and not run.record.get("deterministic"))
+    if others:
+        return f"{path} was trained with {others[0]}. Give another run_dir (--run-dir)."
+    (path / _STAMP).write_text(_stamp(recipe))
+    return None
 
 
 def _train(recipe: Recipe, path: Path) -> None:
@@ -106,12 +135,21 @@ def _folder_name(name: str) -> str:
     return safe if safe == text else f"{safe}-{blake2b(name.encode(errors='replace'), digest_size=3).hexdigest()}"
 
 
-def _is_done(run: StoredRun | None, recipe: Recipe) -> bool:
-    """If any setting differs, the run itself decides whether that extends it or is refused."""
-    if run is None or run.record["status"] not in _DONE:
+def _is_done(recipe: Recipe, path: Path) -> bool:
+    """If the recipe's text or a setting has changed, the run itself decides whether it is extended, kept or refused."""
+    run, stamp = read_run(path), path / _STAMP
+    if run is None or run.record["status"] not in _DONE or not stamp.is_file():
         return False
-    config = run.section("config")
-    return all(name in config and config[name] == value for name, value in plain(recipe.settings, "settings").items())
+    same_length = all(
+        run.section("config").get(k) == recipe.settings[k] for k in ("epochs", "steps") if k in recipe.settings
+    )
+    return stamp.read_text() == _stamp(recipe) and (same_length or run.record["status"] != "finished")
+
+
+def _stamp(recipe: Recipe) -> str:
+    text = recipe.build if isinstance(recipe.build, bytes) else recipe.build.file.read_bytes()
+    settings = sorted(plain(recipe.settings, "settings").items())
+    return blake2b(text + repr((settings, recipe.deterministic)).encode(), digest_size=16).hexdigest()
 
 
 def _measure(runs: list[StoredRun], metric: str | None, mode: str | None) -> tuple[str, Any]:
@@ -122,7 +160,7 @@ def _measure(runs: list[StoredRun], metric: str | None, mode: str | None) -> tup
     metric = metric or best.get("monitor") or ("valid_loss" if "valid_loss" in names else "train_loss")
     if runs and metric not in names:
         raise ConfigError(f"the runs have no {metric} to compare. Give one of {', '.join(names)} as metric (--metric).")
-    mode = mode or (best.get("mode") if metric == best.get("monitor") else None) or ("min" * metric.endswith("loss"))
+    mode = mode or (best.get("mode") if metric == best.get("monitor") else None) or _MODES.get(metric.split("_")[-1])
     if not mode:
         raise ConfigError(
             f'say whether a higher {metric} is better, with mode="max" or "min" (--mode). The runs are kept.'
@@ -134,5 +172,6 @@ def _result(run: StoredRun | str, metric: str) -> Result:
     if isinstance(run, str):
         return Result(None, run)
     lines = run.lines()
-    at = [line for line in lines if line["step"] == run.best.get("step", lines[-1]["step"])]
-    return Result(at[0][metric], None, lines) if at and metric in at[0] else Result(None, f"its {metric} is not finite")
+    # Without a best point it is the history's last row. The log's last line may be the mean of a single batch.
+    row = next((line for line in lines if line["step"] == run.best["step"]), {}) if run.best else run.section("last")
+    return Result(None, f"its {metric} is not finite") if row.get(metric) is None else Result(row[metric], None, lines)

@@ -27,7 +27,8 @@ class TensorBoard(Logger):
         # Files are read in the order of their names, which begin with the second in which they were made.
         while folder and any(Path(folder).glob(f"events.out.tfevents.{int(time.time()):010d}.*")):
             time.sleep(0.1)
-        self._writer = self._kind(folder and os.fspath(folder), purge_step=start.step + 1)
+        is_shared = self.log_dir is not None and not start.step  # what is there may be another run's
+        self._writer = self._kind(folder and os.fspath(folder), purge_step=None if is_shared else start.step + 1)
 
     def _write(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
@@ -54,21 +55,26 @@ class MLflow(Logger):
 
     def _open(self, start: Start) -> None:
         self._client = client = self._mlflow.MlflowClient(self.tracking_uri)
+        settings = {self._key(name): shown(value)[:5000] for name, value in flattened(start.config).items()}
         kept = start.run_dir and Path(start.run_dir, "mlflow-run.txt")
-        if kept and kept.is_file():
+        if kept and kept.is_file() and start.step:
             self.run_id = kept.read_text().strip()
             # It cannot forget steps that were lost. They come again with the same values, so they are not sent twice.
             for name in client.get_run(self.run_id).data.metrics:
                 self._sent[name] = max(m.step for m in client.get_metric_history(self.run_id, name))
             client.update_run(self.run_id, status="RUNNING")
+            before = client.get_run(self.run_id).data.params  # which cannot change
+            for name, value in settings.items():
+                if before.get(name) != value:
+                    client.set_tag(self.run_id, name, value)
             return
         found = client.get_experiment_by_name(self.experiment)
         number = client.create_experiment(self.experiment) if found is None else found.experiment_id
         self.run_id = client.create_run(number, run_name=self.name or (kept.parent.name if kept else None)).info.run_id
         if kept:
             kept.write_text(f"{self.run_id}\n")
-        for name, value in flattened(start.config).items():
-            client.log_param(self.run_id, self._key(name), shown(value)[:6000])
+        for name, value in settings.items():
+            client.log_param(self.run_id, name, value)
 
     def _key(self, name: str) -> str:
         return re.sub(r"[^\w.\- ]|\.(?=\.)", "_", name)[:250]

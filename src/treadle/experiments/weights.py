@@ -6,9 +6,9 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
-from treadle.core.errors import CheckpointError, ConfigError, missing_extra, one_of
+from treadle.core.errors import CheckpointError, ConfigError, missing_extra, one_of, warn
 from treadle.core.modules import bare_state, load_bare_state
-from treadle.runs.checkpoint import read_checkpoint
+from treadle.runs.checkpoint import DamagedFile, read_checkpoint
 from treadle.runs.directory import RunDirectory
 from treadle.runs.files import replacing
 from treadle.runs.stored import read_run
@@ -30,6 +30,8 @@ def load_weights(model: M, run_dir: str | os.PathLike[str], which: Which = None)
         for k, v in shapes[1].items()
         if shapes[0].get(k, v) != v
     ]
+    unset = {f"{path}.{name}".lstrip(".") for path, part in model.named_modules() for name in part._buffers}
+    problems += [f'this model has no "{name}"' for name in weights if name not in live and name not in unset]
     if problems:
         raise CheckpointError(
             f"{run_dir} is a run of another model: {'; '.join(problems[:3])}. Build it as that run did."
@@ -69,8 +71,11 @@ def _weights_of(path: Path, which: Which) -> tuple[dict[str, Any], dict[str, str
     if not (directory.newest() or (path / "best.pt").is_file() or read_run(path)):
         raise ConfigError(f"{path} is not a run's directory. Give the run_dir of a fit.")
     if which != "last" and (path / "best.pt").is_file():
-        best = read_checkpoint(path / "best.pt")
-        return best["model"], {"weights": "best", "step": str(best["step"])}
+        try:
+            best = read_checkpoint(path / "best.pt")
+            return best["model"], {"weights": "best", "step": str(best["step"])}
+        except DamagedFile as error:
+            warn("damaged-checkpoint", f"{error}. Taking the best weights from the newest checkpoint.")
     if (state := directory.latest()) is None:
         raise CheckpointError(f"{path} has no checkpoint yet.")
     if which != "last" and (kept := (state["best"] or {}).get("best")) is not None:  # best.pt is lost

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.core.errors import ConfigError
+from treadle.core.errors import ConfigError, note
 from treadle.runs.experiment import flattened
 
 Line = dict[str, float]
@@ -24,7 +24,8 @@ class StoredRun:
     @property
     def best(self) -> dict[str, Any]:
         """The monitor, score, epoch and step of the best model; empty if there is none."""
-        return self.section("best")
+        best = self.section("best")
+        return best if all(type(best.get(name)) in (int, float) for name in ("score", "step")) else {}
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -79,6 +80,8 @@ def _runs_in(path: Path) -> Iterator[StoredRun]:
         inner[:] = sorted(name for name in inner if not name.startswith(".") and name != "checkpoints")
         if (run := read_run(Path(folder))) is not None:
             yield run
+        elif os.path.isfile(os.path.join(folder, "run.json")) and os.path.isdir(os.path.join(folder, "checkpoints")):
+            note(f"{folder} is left out: its run.json is damaged. Continuing the run writes it again.")
 
 
 def _numbers_in(text: bytes) -> Line:

@@ -22,20 +22,23 @@ class Analysis:
     """A model's results on each example of a dataset, in the dataset's order.
 
     Attributes:
-        losses: The loss of each example by itself. It is NaN for one whose count is 0.
+        losses: The loss of each example by itself. It is NaN for one whose count is 0, and infinite if not a number.
         predicted, targets: For a classifier, the class that it scores highest and the true one.
         classes: Their names, if the dataset has them.
+        indices: Each example's index in the dataset, of which a sampler may read only a part.
     """
 
     losses: Tensor
     predicted: Tensor | None = None
     targets: Tensor | None = None
     classes: list[str] | None = None
+    indices: list[Any] | None = None
 
     def worst(self, count: int = 10) -> list[int]:
         """The indices of the examples with the highest losses, the highest first."""
         order = self.losses.argsort(descending=True, stable=True)
-        return order[~self.losses[order].isnan()][: whole_number("count", count)].tolist()
+        places = order[~self.losses[order].isnan()][: whole_number("count", count)].tolist()
+        return places if self.indices is None else [self.indices[place] for place in places]
 
     @property
     def confusion(self) -> Tensor | None:
@@ -59,7 +62,7 @@ class Analysis:
         return {"confusion": drawn, "worst": [each for each in worst if is_in_order and each["loss"] < torch.inf]}
 
 
-def classified(objective: Objective, output: Output) -> list[Tensor] | None:
+def classified(objective: Objective, output: Output, examples: int) -> list[Tensor] | None:
     """Each example's cross-entropy, predicted class and target, if the output is a classifier's. On its device."""
     preds, targets = output.preds, output.targets
     if not (type(preds) is type(targets) is Tensor and preds.is_floating_point() and preds.ndim and targets.ndim):
@@ -67,10 +70,18 @@ def classified(objective: Objective, output: Output) -> list[Tensor] | None:
     known = objective.loss if isinstance(objective, LossObjective) else None
     if known is not None and known.takes_logits and preds.numel() == targets.numel() == len(targets):
         preds, targets = F.pad(preds.reshape(-1, 1), (1, 0)), targets.reshape(-1).round().long()
-    if preds.ndim != 2 or preds.shape[1] < 2 or targets.shape != preds.shape[:1] or targets.dtype != torch.int64:
+    if (
+        preds.ndim != 2
+        or preds.shape[1] < 2
+        or not targets.shape == preds.shape[:1] == (examples,)
+        or targets.dtype != torch.int64
+    ):
         return None
     counts = (targets >= 0) & (targets < preds.shape[1]) & (targets != (known.ignore_index if known else -1))
-    losses = F.cross_entropy(preds.float(), targets.where(counts, 0), reduction="none")
+    scores = preds.float()
+    are_probabilities = (scores >= 0).all() & ((scores.sum(1) - 1).abs() < 1e-3).all()
+    losses = F.cross_entropy(scores.log().where(are_probabilities, scores), targets.where(counts, 0), reduction="none")
+    losses = losses.where(~losses.isnan(), torch.inf)
     return [losses.where(counts, torch.nan), preds.argmax(1), targets.where(counts, -1)]
 
 
@@ -80,8 +91,8 @@ class Classified:
     def __init__(self) -> None:
         self._batches: list[tuple[int, list[Tensor] | None]] = []
 
-    def add(self, number: int, objective: Objective, output: Output) -> None:
-        self._batches.append((number, classified(objective, output)))
+    def add(self, number: int, objective: Objective, output: Output, examples: int) -> None:
+        self._batches.append((number, classified(objective, output, examples)))
 
     def summary(self, ranks: Ranks, *, is_in_order: bool) -> dict[str, Any] | None:
         batches = sorted(
@@ -101,19 +112,21 @@ def each_example(objective: Objective, model: nn.Module, batch: Any, examples: i
         losses = [_loss_of(output, count)]
     elif isinstance(objective, LossObjective) and has_rows(pair := (output.preds, output.targets), examples):
         with objective.precision():
-            losses = [objective.function(*_part(pair, row)).float().reshape(()) for row in rows]
+            parts = [_part(pair, row) for row in rows]
+            losses = [_loss_of(Output(objective.function(*part)), objective.loss.count(part[1], 1)) for part in parts]
     elif has_rows(batch, examples) and not sharded_parts(model):  # whose ranks must make as many passes as each other
         losses = [_loss_of(*objective(model, _part(batch, row), 1)) for row in rows]
     else:
         raise ConfigError("analyze cannot take these batches apart. Give it a loader with batch_size=1.")
-    classes = classified(objective, output)
+    classes = classified(objective, output, examples)
     return {"losses": torch.stack(losses)} | ({"predicted": classes[1], "targets": classes[2]} if classes else {})
 
 
 def _loss_of(output: Output, count: float) -> Tensor:
     if output.loss is None:
         raise ConfigError("analyze needs a loss, and eval_step gave none.")
-    return output.loss.detach().float().reshape(()) * (1 if count else torch.nan)
+    loss = output.loss.detach().float().reshape(())
+    return loss.where(~loss.isnan(), torch.inf) if count else torch.full_like(loss, torch.nan)
 
 
 def _part(batch: Any, rows: slice) -> Any:

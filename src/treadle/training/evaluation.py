@@ -77,7 +77,7 @@ class Evaluator:
                     readings.append(reading_of(output, count, self.objective.summed))
                     self._feed_metrics(scoring, number, output, count)
                     if kept is not None:
-                        kept.add(number, self.objective, output)
+                        kept.add(number, self.objective, output, item[1])
                 if len(readings) == _MOST_UNREAD:
                     settle()
                 if turn % _BETWEEN_MEETINGS == 0:

@@ -209,7 +209,9 @@ class DirectoryKeeper(Keeper):
     def _standing(self) -> dict[str, Any]:
         at, best = self.run.position, self.run.best
         summary = best and {key: best.get(key) for key in ("monitor", "mode", "score", "epoch", "step")}
+        last = {name: column[-1] for name, column in self.run.history.items() if name.startswith(("train_", "valid_"))}
         return {
+            "last": {name: value for name, value in last.items() if value is not None and math.isfinite(value)},
             "step": at.step,
             "epoch": at.epoch,
             "skipped": at.skipped,

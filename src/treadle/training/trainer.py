@@ -191,18 +191,19 @@ class Trainer:
         A batch may be `(inputs, targets)` or inputs alone. With a step function, this joins its `preds`.
         """
         check_batches(loader, "loader")
-        loader, order = for_prediction(loader)
+        loader, keys = for_prediction(loader)
         with self._reading(loader, labels=False) as (batches, seed):
-            return self._learner.evaluator.predict(batches, seed, self._learner.ranks.firsts(order))
+            return self._learner.evaluator.predict(batches, seed, self._order_of(keys))
 
     def analyze(self, loader: Iterable[Any]) -> Analysis:
         """Each example's loss in dataset order, the worst examples, and for a classifier what it confuses."""
         check_batches(loader, "loader")
-        loader, order = for_prediction(loader)
+        loader, keys = for_prediction(loader)
         with self._reading(loader, labels=True) as (batches, seed):
-            results = self._learner.evaluator.analyze(batches, seed, self._learner.ranks.firsts(order))
+            results = self._learner.evaluator.analyze(batches, seed, self._order_of(keys))
         classes = (feed_for(loader, "loader").encoding or {}).get("classes")
-        return Analysis(results["losses"], results.get("predicted"), results.get("targets"), classes)
+        indices = list(range(len(results["losses"]))) if keys is None else sorted(keys.tolist())
+        return Analysis(results["losses"], results.get("predicted"), results.get("targets"), classes, indices)
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """A context in which the model has the averaged weights of `ema`, to sample from or to save."""
@@ -212,6 +213,10 @@ class Trainer:
         """Make `fit` return after the present step. With a `run_dir`, a later `fit` continues from there."""
         if self._loop is not None:
             self._loop.requests.ask_to_stop()
+
+    def _order_of(self, keys: Any) -> list[int] | None:
+        """The rearrangement that puts examples with these keys in dataset order."""
+        return self._learner.ranks.firsts(None if keys is None else keys.argsort(kind="stable").tolist())
 
     @contextlib.contextmanager
     def _learning(self, run: Run) -> Iterator[None]:

@@ -42,7 +42,7 @@ def write_page(runs: Sequence[StoredRun], path: Path) -> bool:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-            if file.read(len(_MARK)) != _MARK:
+            if file.read(len(_MARK)) not in (_MARK, b""):
                 return False
     with replacing(path, durably=False) as written:
         written.write(_page(runs))
@@ -86,7 +86,9 @@ def _one(run: StoredRun) -> Iterator[Markup]:
     with contextlib.suppress(KeyError, TypeError, IndexError, ValueError):  # a record that was edited
         yield from list(_errors(run))
     about = flattened({name: run.record[name] for name in _ABOUT if run.record.get(name) is not None})
-    changes = [(f"from step {c['step']}: {c['name']}", c["new"]) for c in run.record.get("changes") or ()]
+    changes = []
+    with contextlib.suppress(KeyError, TypeError):
+        changes = [(f"from step {c['step']}: {c['name']}", c["new"]) for c in run.record.get("changes") or ()]
     parts = {"Config": [*flattened(run.section("config")).items(), *changes], "Environment": list(about.items())}
     tables = [(title, table(None, [(k, shown(v)) for k, v in rows])) for title, rows in parts.items() if rows]
     yield tag("section", *(tag("div", tag("h2", title), rows) for title, rows in tables))

@@ -110,8 +110,12 @@ class Joined(Ranks):
         table = torch.zeros(self.count, 1 + _NEWS + _NUMBERS, dtype=torch.float64, device="cpu")
         table.numpy()[self.rank, : 1 + _NEWS + len(numbers)] = state, *self.news(), *numbers
         with self.connected() as group:
-            work = dist.all_reduce(table, group=group, async_op=True)
-            work.wait() if patience is None else work.wait(patience)
+            if patience is None:
+                dist.all_reduce(table, group=group)
+            else:  # on the operation itself: one that is only no longer waited for would keep the process from ending
+                options = dist.distributed_c10d.AllreduceOptions()  # type: ignore[attr-defined]
+                options.timeout = patience
+                group.allreduce([table], options).wait()
         return table.tolist()
 
     def _settle_failure(self, error: Exception | None) -> Exception:
