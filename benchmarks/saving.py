@@ -24,7 +24,7 @@ class Watch:
         self.folder, self.ended, self.step = folder, 0.0, 0
         self.gaps, self.steps, self.plain, self.memory = [], [], [], []
 
-    def on_forward(self, *_):
+    def before_forward(self, *_):
         self.began = time.perf_counter()
         if self.step and self.step % EVERY == 0:
             self.gaps.append(self.began - self.ended)
@@ -43,7 +43,7 @@ class Watch:
 
 def main(folder):
     model, watch = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24))), Watch(folder)
-    model.register_forward_pre_hook(watch.on_forward)
+    model.register_forward_pre_hook(watch.before_forward)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     trainer = treadle.Trainer(model, optimizer, nn.MSELoss(), callbacks=[watch], progress=False)
     batches = [(torch.randn(16, 1024), torch.randn(16, 1024))] * (EVERY * SAVES + EVERY - 1)

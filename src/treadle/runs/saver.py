@@ -78,4 +78,6 @@ def _buffer(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, is_
     if is_pinned:
         return torch.empty_strided(shape, strides, dtype=dtype, device="cpu", pin_memory=True)
     # Shared memory, as ordinary pages would have to be duplicated when written after a worker was forked.
-    return torch.frombuffer(mmap.mmap(-1, shape.numel() * dtype.itemsize), dtype=dtype).as_strided(shape, strides)
+    at_once = {"flags": mmap.MAP_SHARED | mmap.MAP_POPULATE} if hasattr(mmap, "MAP_POPULATE") else {}
+    memory = mmap.mmap(-1, shape.numel() * dtype.itemsize, **at_once)
+    return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)

@@ -89,6 +89,7 @@ def _non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
     if not tensors:
         return []
     device = tensors[0][1].device
-    # The extremes show a NaN or an infinity, without a temporary as large as the tensor.
-    finite = torch.stack([torch.stack(t.aminmax()).isfinite().all().to(device) for _, t in tensors]).tolist()
-    return [name for (name, _), sound in zip(tensors, finite, strict=True) if not sound]
+    # A sum is the quickest way to see a NaN or an infinity, but may overflow by itself. The extremes settle that.
+    finite = torch.stack([tensor.sum().isfinite().to(device) for _, tensor in tensors]).tolist()
+    suspects = [pair for pair, sound in zip(tensors, finite, strict=True) if not sound]
+    return [name for name, tensor in suspects if not torch.stack(tensor.aminmax()).isfinite().all()]

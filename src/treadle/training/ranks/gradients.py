@@ -17,15 +17,16 @@ from treadle.training.optimizers import parameters_of
 from treadle.training.ranks.joined import Joined
 
 _BUCKET_BYTES = 25 * 2**20
+_WIDE = (torch.float32, torch.float64)
 
 
 class Bucket:
-    """The gradients of some parameters, side by side in one tensor."""
+    """The gradients of some parameters, side by side in one tensor, and room for two numbers after them."""
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters, self.missing = parameters, len(parameters)
-        self.flat = parameters[0].new_zeros(sum(p.numel() for p in parameters))
-        parts = self.flat.split([p.numel() for p in parameters])
+        self.flat = parameters[0].new_zeros(sum(p.numel() for p in parameters) + 2)
+        *parts, self.tail = self.flat.split([*(p.numel() for p in parameters), 2])
         layouts = (torch.empty_like(p, device="meta") for p in parameters)  # fused optimizers assume equal strides
         self.views = [part.as_strided(like.shape, like.stride()) for part, like in zip(parts, layouts, strict=True)]
 
@@ -72,11 +73,27 @@ class Gradients:
         finally:
             self._factor = None
 
-    def send(self, factor: float) -> bool:
-        """Send the remaining buckets, times `factor`. Returns whether they are all that there is to tell."""
-        while len(self._sent) < len(self._buckets):
-            self._send_next(factor)
+    @property
+    def can_carry(self) -> bool:
+        """Whether numbers can go with the last bucket, and be read without waiting for a device."""
+        return bool(self._buckets) and (flat := self._buckets[-1].flat).is_cpu and flat.dtype in _WIDE
+
+    @property
+    def is_plain(self) -> bool:
+        """Once the buckets are sent, whether they are all that there is to tell of the gradients."""
         return not self._unused and all(p.grad is None for p in self._parameters)
+
+    def send(self, factor: float, count: float, *, wants_meeting: bool) -> None:
+        """Send the remaining buckets, times `factor`."""
+        while len(self._sent) < len(self._buckets):
+            self._send_next(factor, count, wants_meeting)
+
+    def carried(self) -> tuple[float, bool]:
+        """The count of all ranks, and whether any wants a meeting."""
+        with self.ranks.connected():
+            self._sent[-1].wait()
+        count, wishes = self._buckets[-1].tail.tolist()
+        return count, wishes != 0
 
     def receive(self, factor: float, divisor: float, *, is_plain: bool) -> None:
         """Make each gradient the sum over the ranks, over `divisor`. One that no rank has stays None."""
@@ -106,6 +123,12 @@ class Gradients:
             self._send_next(0.0)
         self._wait()
 
+    def call_for_meeting(self) -> None:
+        """For a rank that has failed: the others may be waiting for its buckets, and at no meeting."""
+        if not self._sent:
+            self.prepare()
+        self.send(0.0, 0.0, wants_meeting=True)
+
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
@@ -121,7 +144,7 @@ class Gradients:
         return arrived
 
     @torch.no_grad()
-    def _send_next(self, factor: float) -> None:
+    def _send_next(self, factor: float, count: float = 0.0, wants_meeting: bool = True) -> None:
         bucket = self._buckets[len(self._sent)]
         views, gradients = [], []
         for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
@@ -134,9 +157,12 @@ class Gradients:
                 self._unused.discard(id(parameter))
         if views:
             torch._foreach_copy_(views, gradients)
+        bucket.flat.mul_(factor)
+        if bucket is self._buckets[-1] and self.can_carry:
+            bucket.tail.numpy()[:] = count, wants_meeting or not self.is_plain
         with self.ranks.connected() as host:
             group = host if bucket.flat.is_cpu and "gloo" not in dist.get_backend() else None
-            self._sent.append(dist.all_reduce(bucket.flat.mul_(factor), group=group, async_op=True))
+            self._sent.append(dist.all_reduce(bucket.flat, group=group, async_op=True))
 
     def _wait(self) -> None:
         sent, self._sent = self._sent, []

@@ -31,6 +31,7 @@ def control_group(device: torch.device) -> Any:
         atexit.register(_close)
     if dist.group.WORLD not in _control:
         _control.clear()
+        atexit.register(_control.clear)  # a group that outlives the interpreter aborts the process
         # Torch gives a new group the store of the default one, and has no argument for another.
         known = dist.distributed_c10d._world.pg_map
         backend, store = known[world := dist.group.WORLD]  # type: ignore[index]

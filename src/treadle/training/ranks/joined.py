@@ -6,7 +6,7 @@ what the others will do next: it goes to one more meeting, and tells them there.
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -31,6 +31,7 @@ class Joined(Ranks):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.rank, self.count, self._device = rank(), ranks(), device
+        self.before_failure: Callable[[], None] | None = None  # brings the others to the meeting
         self._is_broken, self._depth = False, 0  # of `together` contexts
 
     def meet(self, *numbers: float) -> list[list[float]]:
@@ -87,11 +88,14 @@ class Joined(Ranks):
             if not getattr(error, "is_shared", False) and not self._is_broken:
                 # The others may be waiting inside the model. They then learn of it when this process ends.
                 with contextlib.suppress(TreadleError):
+                    if self.before_failure is not None:
+                        self.before_failure()
                     self._exchange(_FAILED, (), _PATIENCE_IN_LOCKSTEP if self.in_lockstep else _PATIENCE)
                     self._settle_failure(error)
             raise
         finally:
             self._depth -= 1
+            self.before_failure = self.before_failure if self._depth else None
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[Any]:

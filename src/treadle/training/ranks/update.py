@@ -81,12 +81,10 @@ class SharedUpdate(Update):
     def _finish_gradients(self, total: float, unit: float) -> Skip | None:
         if isinstance(self._unsound, NonFiniteError):
             raise self._unsound
-        is_plain = self.gradients.send(unit or 1.0)
-        rows = self.ranks.meet(total, self._unsound or self._spoilt_buffers(), is_plain)
-        totals, unsound, plain = zip(*rows, strict=True)
-        total, summed = sum(totals), self.objective.summed
-        self.gradients.receive(unit or 1.0, 1.0 if summed else total or 1.0, is_plain=all(plain))
-        if any(unsound):
+        total, is_unsound, is_plain = self._exchange(total, unit or 1.0)
+        summed = self.objective.summed
+        self.gradients.receive(unit or 1.0, 1.0 if summed else total or 1.0, is_plain=is_plain)
+        if is_unsound:
             return Skip.NON_FINITE
         if total and self.ranks.in_lockstep:
             for parameter in filter(is_sharded, parameters_of(self.optimizer)):
@@ -94,6 +92,21 @@ class SharedUpdate(Update):
                     local(parameter.grad).mul_(self.ranks.count * (1.0 if summed else self._common_unit / total))
         self.ranks.copy_firsts_now(getattr(part, name) for part, name in self._shaping_buffers)
         return super()._finish_gradients(total, 0.0)
+
+    def _exchange(self, count: float, factor: float) -> tuple[float, bool, bool]:
+        """Send the gradients. Returns the count of all ranks, whether any is unsound, and whether all are plain.
+
+        On a CPU a meeting would add a third to a small step, so there the last bucket says whether one is needed.
+        """
+        ranks, gradients, is_unsound = self.ranks, self.gradients, bool(self._unsound or self._spoilt_buffers())
+        gradients.send(factor, count, wants_meeting=is_unsound or any(ranks.news()))
+        is_carried = gradients.can_carry and not (ranks.in_lockstep or self.others)
+        if is_carried and ranks.before_failure is not None and not gradients.carried()[1]:
+            ranks.heard = [0, 0, 0]
+            return gradients.carried()[0], False, True
+        counts, unsound, plain = zip(*ranks.meet(count, is_unsound, gradients.is_plain), strict=True)
+        ranks.before_failure = gradients.call_for_meeting if is_carried else None  # as all ranks now know
+        return gradients.carried()[0] if is_carried else sum(counts), any(unsound), all(plain)
 
     @functools.cached_property
     def _shaping_buffers(self) -> list[tuple[nn.Module, str]]:
