@@ -117,7 +117,7 @@ class Joined(Ranks):
             if patience is None:
                 dist.all_reduce(table, group=group)
             else:  # on the operation itself: one that is only no longer waited for would keep the process from ending
-                options = dist.distributed_c10d.AllreduceOptions()  # type: ignore[attr-defined]
+                options = dist.distributed_c10d.AllreduceOptions()
                 options.timeout = patience
                 group.allreduce([table], options).wait()
         return table.tolist()
