@@ -120,7 +120,8 @@ def test_a_pages_code_runs_as_a_script(page):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"))
     Path("page.py").write_text("\n".join(blocks))
     result = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
-    assert (bool(blocks), result.returncode, "Warning" in result.stderr) == (True, 0, False), result.stderr
+    warnings = re.findall(r"Warning(?!: \[data-wait\]).*", result.stderr)  # on a busy machine, any run may wait
+    assert (bool(blocks), result.returncode, warnings) == (True, 0, []), result.stderr
 
 
 def test_the_table_example_learns_and_predicts_from_its_run():

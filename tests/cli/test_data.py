@@ -15,14 +15,6 @@ from treadle.data import Packed
 ODD = 'it\'s "size=size)" {é} \\n' if sys.platform != "win32" else "it's {é}"
 
 
-@pytest.fixture(autouse=True)
-def _imports_forgotten(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
-    for name in ("recipe", "source", "treadle_recipe"):
-        sys.modules.pop(name, None)
-
-
 def trained(*arguments, flags=()):
     assert (main(["new", *arguments]), main(["check", "recipe.py"]), main(["train", "recipe.py", *flags])) == (0, 0, 0)
     assert len(Path("recipe.py").read_text("utf-8").splitlines()) < 60

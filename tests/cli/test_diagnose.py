@@ -1,5 +1,4 @@
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,11 +15,8 @@ def build(lr: float = 0.01, steps: int = 5):
 
 
 @pytest.fixture(autouse=True)
-def _recipe(_seeded_in_a_scratch_folder, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def _recipe(_seeded_in_a_scratch_folder):
     Path("recipe.py").write_text(RECIPE)
-    yield
-    sys.modules.pop("recipe", None)
 
 
 def reported(command, capsys):

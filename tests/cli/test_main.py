@@ -33,14 +33,6 @@ def build(width: int, lr=0.1, kind: Literal["a", "b"] = "a", wide: bool = False,
 '''
 
 
-@pytest.fixture(autouse=True)
-def _imports_forgotten(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
-    for name in ("recipe", "points", "treadle_recipe"):
-        sys.modules.pop(name, None)
-
-
 def run(command):
     return main(command.split())
 

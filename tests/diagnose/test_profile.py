@@ -1,4 +1,4 @@
-"""Loads here are so lopsided that no machine's speed changes a verdict. `benchmarks.starvation` has the figures."""
+"""No verdict here may depend on how busy the machine is. `benchmarks.starvation` has the figures."""
 
 import json
 import time
@@ -12,8 +12,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import treadle
-from tests.diagnose.jobs import Apply, Mapped, jittered, job, mlp
+from tests.diagnose.jobs import Apply, Mapped, jittered, job, mlp, points
 from treadle import Loader
+from treadle.diagnose import profile, remedies, timing
 
 
 def sleeping(seconds):
@@ -27,6 +28,29 @@ def computing(x):
     return x
 
 
+class Clock:
+    """Moves a tenth of a millisecond when it is read, and otherwise only when it is told to."""
+
+    now = 0.0
+
+    def __call__(self):
+        self.now += 1e-4
+        return self.now
+
+    def taking(self, seconds):
+        return lambda x: setattr(self, "now", self.now + seconds) or x
+
+
+@pytest.fixture
+def timed_by(monkeypatch):
+    def use(clock):
+        for module in (timing, profile, remedies):
+            monkeypatch.setattr(module, "clock", clock)
+        return clock
+
+    return use
+
+
 def profiled(function, kind=Loader, **options):
     return treadle.profile(job(train=lambda data: kind(Mapped(data, function), 8, shuffle=True, **options)), seconds=2)
 
@@ -37,7 +61,7 @@ def names(report):
 
 @pytest.mark.parametrize("kind", [Loader, DataLoader])
 def test_reads_that_wait_are_the_bottleneck_and_workers_and_a_pack_are_tried(kind, capsys):
-    report = profiled(sleeping(0.005), kind)
+    report = profiled(sleeping(0.01), kind)
     assert (report.bottleneck, report.loading, max(report.seconds, key=report.seconds.get)) == ("data", "io", "read")
     assert report.speedup == pytest.approx(1 / (1 - report.data_wait))
     assert {"workers", "packing"} <= {remedy.name for remedy in report.remedies if remedy.measured}
@@ -52,9 +76,11 @@ def test_random_work_on_each_example_cannot_be_packed():
 
 
 @pytest.mark.parametrize("part", ["collate", "batch_transform", "forward", "backward", "optimizer"])
-def test_time_is_put_down_to_the_part_that_took_it(part):
+def test_time_is_put_down_to_the_part_that_took_it(part, timed_by):
+    clock = timed_by(Clock())
+
     def slow(name):
-        return sleeping(0.05 * (name == part))
+        return clock.taking(0.05 * (name == part))
 
     made = job(
         mlp(Apply(slow("forward"))),
@@ -67,17 +93,35 @@ def test_time_is_put_down_to_the_part_that_took_it(part):
     made.trainer.model[0].weight.register_hook(slow("backward"))
     made.trainer.optimizer.register_step_post_hook(lambda *_: slow("optimizer")(None))
     report = treadle.profile(made, seconds=0.5)
-    assert max(report.seconds, key=report.seconds.get) == part
+    planted = {part: 0.025 if part == "optimizer" else 0.05}  # which steps once in two batches
+    assert report.seconds == pytest.approx(dict.fromkeys(report.seconds, 0) | planted, abs=0.001)
     assert report.bottleneck == ("data" if part in ("collate", "batch_transform") else "model")
+
+
+@pytest.mark.parametrize("share", [0.05, 0.2, 0.5, 0.8, 0.95])
+def test_a_planted_wait_is_measured_and_so_is_the_gain_without_it(share, timed_by):
+    clock = timed_by(Clock())
+
+    class Batches:
+        def __iter__(self):
+            return map(clock.taking(share / 10), Loader(treadle.data.Arrays(*points()), 8))
+
+    report = treadle.profile(job(mlp(Apply(clock.taking((1 - share) / 10))), train=lambda _: Batches()))
+    assert report.data_wait == pytest.approx(share, abs=0.005)
+    assert report.speedup == pytest.approx(1 / (1 - share), rel=0.05)
+    assert report.examples_per_s["together"] == pytest.approx(80, rel=0.01)
 
 
 def test_starting_workers_is_counted_apart():
     made = job(
-        mlp(Apply(sleeping(0.02))),
-        train=lambda data: Loader(data, 32, True, num_workers=1, worker_init_fn=sleeping(0.6)),
+        mlp(Apply(sleeping(0.05))),
+        train=lambda data: Loader(data, 32, True, num_workers=1, worker_init_fn=sleeping(1)),
     )
     report = treadle.profile(made, seconds=1)
-    assert (report.bottleneck, report.startup > 0.5, names(report)[0]) == ("model", True, "persistent-workers")
+    assert (report.bottleneck, report.startup > 0.8) == ("model", True)
+    # Either one saves all of the start-up, so their order is a matter of chance.
+    assert {"persistent-workers", "workers"} <= set(names(report))
+    assert "num_workers=0" in report.advice[names(report).index("workers")]
 
 
 def test_resizing_large_photos_in_each_epoch_is_named():
@@ -89,7 +133,8 @@ def test_resizing_large_photos_in_each_epoch_is_named():
     assert {"resize-once", "packing"} <= set(names(treadle.profile(made, seconds=1)))
 
 
-def test_a_fused_optimizer_is_tried_where_the_optimizer_takes_the_time():
+def test_a_fused_optimizer_is_tried_where_the_optimizer_takes_the_time(timed_by):
+    timed_by(time.thread_time)
     model = nn.Sequential(*(nn.Linear(10, 10) for _ in range(100)))
     assert names(treadle.profile(job(model), seconds=4)) == ["fused-optimizer"]
 

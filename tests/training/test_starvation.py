@@ -15,6 +15,8 @@ from treadle import Loader
 from treadle.runs.usage import Usage
 from treadle.training import starvation
 
+pytestmark = pytest.mark.filterwarnings(r"error:\[data-wait\]")
+
 
 class Slow:
     def __init__(self, seconds, length=1000):
@@ -49,11 +51,11 @@ def test_a_short_run_is_not_worth_a_warning():
 @pytest.mark.usefixtures("_in_a_tenth_of_the_time")
 def test_neither_is_a_slow_start_a_slow_model_or_a_slow_validation():
     def step(model, batch):
-        time.sleep(0.03)
+        time.sleep(0.06)
         return model(batch).mean()
 
-    train = Loader(Slow(0), shuffle=True, num_workers=1, worker_init_fn=lambda _: time.sleep(1))
-    history = trainer_for(Weight(), step=step).fit(train, Loader(Slow(0.1, 3)), steps=40, validate_every=10)
+    train = Loader(Slow(0), shuffle=True, num_workers=1, worker_init_fn=lambda _: time.sleep(2))
+    history = trainer_for(Weight(), step=step).fit(train, Loader(Slow(0.2, 3)), steps=30, validate_every=10)
     assert history["data_wait"][0] > 0.5
 
 

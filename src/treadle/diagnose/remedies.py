@@ -67,8 +67,11 @@ class Remedies:
         found = list(self._fused())
         if has_twin(self.data):
             found += [*self._persistent(), *self._pinned()]
-            if self.pace.waited > self.pace.period * (1 - 1 / _WORTH_IT):
-                found += [*self._workers(), *self._own_loader(), *self._less_reading()]
+            step = self.pace.period - self.pace.waited
+            if self._before() > _WORTH_IT * step:  # by waiting, or by starting workers
+                found += self._workers()
+            if self.pace.period > _WORTH_IT * step:
+                found += [*self._own_loader(), *self._less_reading()]
         return sorted((each for each in found if each.speedup >= _WORTH_IT), key=lambda each: -each.speedup)
 
     def _workers(self) -> Iterator[Remedy]:

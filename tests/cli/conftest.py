@@ -1,0 +1,11 @@
+import sys
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _recipes_forgotten(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name in ("recipe", "source", "points", "treadle_recipe"):
+        sys.modules.pop(name, None)
