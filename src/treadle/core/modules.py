@@ -84,6 +84,11 @@ def start_training(model: nn.Module, optimized: Iterable[Tensor]) -> None:
         set_modes([(part, part.training and part not in resting) for part in model.modules()])
 
 
+def sparse_parts(model: nn.Module) -> list[nn.Module]:
+    """The embeddings whose weights get sparse gradients."""
+    return [part for part in model.modules() if getattr(part, "sparse", False) is True]
+
+
 def modes_of(*models: nn.Module) -> Modes:
     return [(part, part.training) for model in models for part in model.modules()]
 

@@ -5,7 +5,6 @@ import itertools
 import math
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,7 +14,7 @@ from treadle.core.errors import ConfigError, one_of, real_number, whole_number
 from treadle.diagnose.report import Report, entry
 from treadle.diagnose.timing import endless, like
 from treadle.diagnose.trial import on_loan, set_rates
-from treadle.runs.history import figure_for
+from treadle.runs.figures import figure_for, written
 from treadle.training.job import Job
 
 if TYPE_CHECKING:
@@ -56,10 +55,7 @@ class RateTest(Report):
             axes.axvline(self.suggestion, color="C1", linestyle="--", label=f"suggestion: {self.suggestion:g}")
             axes.legend()
         axes.grid(alpha=0.3)
-        if path is not None:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(path, dpi=120)
-        return figure
+        return written(figure, path)
 
 
 def find_lr(

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.core.batch import has_rows, map_tensors
+from treadle.core.modules import sparse_parts
 from treadle.core.seeds import Stream, reseed
 from treadle.data.fetch import Counted
 from treadle.diagnose.samples import Sample
@@ -203,7 +204,7 @@ class Ladder:
             if isinstance(part, nn.modules.dropout._DropoutNd):
                 part.eval()
         parameters = parameters_of(trial.own.optimizer)
-        is_sparse = any(getattr(part, "sparse", False) is True for part in trial.model.modules())
+        is_sparse = bool(sparse_parts(trial.model))
         probe = torch.optim.Adagrad if is_sparse else torch.optim.Adam  # which takes no sparse gradients
         update = trial.update(None if adam_rate is None else probe(parameters, adam_rate * (10 if is_sparse else 1)))
         deadline = time.perf_counter() + seconds

@@ -1,9 +1,8 @@
 """`profile`: where a job's time goes, and what would win some back."""
 
 import contextlib
-import itertools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +16,7 @@ from treadle.diagnose.remedies import Remedies, Remedy
 from treadle.diagnose.report import Report, columns, entry
 from treadle.diagnose.timing import Stepping, Timed, clock, endless, like, load_parts, model_alone, pace_of, step_parts
 from treadle.diagnose.trial import on_loan
+from treadle.runs.progress import rounded
 from treadle.training.job import Job
 from treadle.training.starvation import STARVED
 
@@ -55,10 +55,7 @@ class Profile(Report):
         if self.data_wait >= 0.1:
             verdict += " Loading mostly " + ("waits for I/O." if self.loading == "io" else "computes.")
         names = {"loader": f"Loader alone, {self.workers} workers", "model": "Model alone", "together": "Together"}
-        rates = [
-            (names[name], f"{rate:,.1f}" if rate < 100 else f"{rate:,.0f}")
-            for name, rate in self.examples_per_s.items()
-        ]
+        rates = [(names[name], rounded(rate)) for name, rate in self.examples_per_s.items()]
         total = sum(self.seconds.values())
         parts = [(name, f"{1000 * each:,.2f}", f"{each / total:.0%}") for name, each in self.seconds.items()]
         lines = [entry("", verdict), "", *columns([("", "examples/s"), *rates])]
@@ -101,7 +98,7 @@ def profile(
         wait = together.waited / together.period if trial.device.type == "cpu" else by_comparison
         # Workers may also take cores from the model.
         speedup = 1 / (1 - max(wait, by_comparison if workers_of(data) and wait >= 0.1 else 0))
-        pace = type(together)(together.period, wait * together.period, together.startup, together.examples)
+        pace = replace(together, waited=wait * together.period)
         remedies = Remedies(trial, stepping, data, cached, pace, pace.period / speedup, parts, computing, each).ranked()
         if trace is not None:
             _trace(data, stepping, Path(trace))
@@ -142,7 +139,7 @@ def _mean_size(batches: list[Counted]) -> float:
 
 def _trace(data: Any, stepping: Stepping, path: Path) -> None:
     with contextlib.closing(endless(data)) as batches, torch.profiler.profile(record_shapes=True) as profiler:
-        for _ in itertools.repeat(None, _TRACED * stepping.trial.learner.accumulate):
+        for _ in range(_TRACED * stepping.trial.learner.accumulate):
             with torch.profiler.record_function("load"):
                 item = next(batches)
             with torch.profiler.record_function("step"):

@@ -4,14 +4,13 @@ import os
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from treadle.diagnose.report import Report, columns, entry
 from treadle.experiments.intervals import interval
-from treadle.runs.history import figure_for, literal
+from treadle.runs.figures import figure_for, literal, written
 from treadle.runs.stored import Line
 
 if TYPE_CHECKING:
@@ -78,10 +77,7 @@ class Compared(Report):
         scores.set(xlabel="score of each seed", ylim=(len(self.results) - 0.5, -0.5))
         for axes in (curves, scores):
             axes.grid(alpha=0.3)
-        if path is not None:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(path, dpi=120)
-        return figure
+        return written(figure, path)
 
 
 def compared(results: Sequence[tuple[str, dict[str, Any], dict[int, Result]]], metric: str, mode: str) -> Compared:

@@ -2,10 +2,10 @@
 
 import math
 import os
-import sys
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from treadle.runs.figures import figure_for, literal, written
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -45,10 +45,7 @@ class History(dict[str, list[Any]]):
             axes.grid(alpha=0.3)
             if axes.lines and quantity != "learning rate":
                 axes.legend()
-        if path is not None:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(path, dpi=120)
-        return figure
+        return written(figure, path)
 
     def _panels(self) -> dict[str, dict[str, list[Any]]]:
         panels = {
@@ -71,32 +68,8 @@ def panels_of(columns: Collection[str]) -> dict[str, dict[str, str]]:
     return panels
 
 
-def figure_for(path: str | os.PathLike[str] | None, figsize: tuple[float, float]) -> "Figure":
-    """Pyplot's, unless it is for a file, which needs no display."""
-    from matplotlib.figure import Figure
-
-    if path is not None:
-        return Figure(figsize=figsize, layout="constrained")
-    from matplotlib import pyplot
-
-    figure = pyplot.figure(figsize=figsize, layout="constrained")
-    if "inline" in pyplot.get_backend():
-        # A notebook shows a figure for being a cell's value, and at the cell's end for being open. Once is enough.
-        def show_once() -> None:
-            pyplot.close(figure)
-            delattr(figure, "_ipython_display_")
-            sys.modules["IPython.display"].display(figure)
-
-        figure._ipython_display_ = show_once  # type: ignore[attr-defined]
-    return figure
-
-
 def add_row(history: History, row: Mapping[str, Any]) -> None:
     """Append a row, filling with None whatever it or the earlier rows lack."""
     length = len(history.get("step", ()))
     for name in {**history, **row}:
         history.setdefault(name, [None] * length).append(row.get(name))
-
-
-def literal(text: str) -> str:
-    return text.replace("$", r"\$")  # or matplotlib reads a user's name as a formula

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,3 +72,22 @@ class Logger:
 
     def _close(self, status: str) -> None:
         raise NotImplementedError
+
+
+class Loggers:
+    """All those of one run."""
+
+    def __init__(self, loggers: Sequence[Logger]) -> None:
+        self.loggers, self.status = loggers, "failed"  # until the run says otherwise
+
+    def begin(self, start: Start) -> None:
+        for logger in self.loggers:
+            logger.begin(start)
+
+    def send(self, line: Mapping[str, Any]) -> None:
+        for logger in self.loggers:
+            logger.send(line)
+
+    def close(self) -> None:
+        for logger in self.loggers:
+            logger.end(self.status)

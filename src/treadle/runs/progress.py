@@ -82,7 +82,7 @@ class Lines(Progress):
         parts = [] if record.get("lr") is None else [f"lr {record['lr']:.3g}"]
         if record.get("examples_per_s") is not None:
             parts += [
-                f"{_rounded(record['examples_per_s'])} examples/s",
+                f"{rounded(record['examples_per_s'])} examples/s",
                 f"data wait {record['data_wait']:.0%}",
             ]
         done = record["step"] - self._first
@@ -200,5 +200,5 @@ def _out_of(unit: str, done: int, total: int | None) -> str:
     return f"{unit} {done}" if total is None else f"{unit} {done:>{len(str(total))}}/{total}"
 
 
-def _rounded(rate: float) -> str:
+def rounded(rate: float) -> str:
     return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"

@@ -11,25 +11,21 @@ from treadle.core.modules import modes_of, set_modes, unwrapped
 from treadle.core.shards import sharded_parts
 from treadle.data.fetch import Counted
 from treadle.runs.history import add_row
-from treadle.runs.logger import Start
+from treadle.runs.logger import Loggers, Start
 from treadle.runs.progress import Progress, duration
 from treadle.runs.signals import Interrupted, Signals
 from treadle.runs.usage import Usage
-from treadle.training.analysis import Classified
 from treadle.training.best import score_in
 from treadle.training.keeper import Keeper
 from treadle.training.memory import advise_on_memory
 from treadle.training.meter import Stretch
-from treadle.training.mistakes.finding import Finding, warn_of
-from treadle.training.mistakes.loaders import is_in_order, loader_findings
-from treadle.training.mistakes.lookout import Lookout
-from treadle.training.mistakes.rates import rate_findings
+from treadle.training.mistakes.first_step import watched_update
 from treadle.training.requests import Requests
 from treadle.training.run import Run
 from treadle.training.starvation import Starvation
-from treadle.training.update import Key, Skip
+from treadle.training.update import MOST_IDLE, Key, Skip
+from treadle.training.validation import Validation
 
-_MOST_IDLE = 100  # windows in a row without an update
 _MOST_UNREAD = 1000  # steps whose losses may wait on the device
 
 
@@ -50,7 +46,7 @@ class Loop:
         self._root, self._modes = unwrapped(self.update.model), modes_of(self.update.model)
         self._next_due = -math.inf  # by the clock
         self._shown: dict[str, Any] = {}
-        self._loggers, self._status = [] if self.ranks.rank else run.callbacks.loggers, "failed"
+        self._loggers = Loggers([] if self.ranks.rank else run.callbacks.loggers)
         self._sharded = sharded_parts(self.update.model)
         self._usage = Usage(run.learner.device)
         self._starvation = Starvation(run, self._usage)
@@ -61,10 +57,9 @@ class Loop:
     def train(self) -> None:
         """Train until the run is over, or is told to stop."""
         first, began = self.at.step, time.perf_counter()
-        with contextlib.closing(self.plan.train), self._logging():
+        with contextlib.closing(self.plan.train), contextlib.closing(self._loggers):
             with self._displaying(), contextlib.suppress(Interrupted):
-                for logger in self._loggers:
-                    logger.begin(Start(self.plan.run_dir, self.plan.config, self.at.step))
+                self._loggers.begin(Start(self.plan.run_dir, self.plan.config, self.at.step))
                 self._call("on_start", self._place())
                 self.meter.start_clock()
                 while self._report():
@@ -101,18 +96,8 @@ class Loop:
         return stepped and not (epoch_ended or self.requests.stop) and time.perf_counter() < self._next_due
 
     def _first_step(self, window: list[Counted], step: int, key: Key) -> Skip | None:
-        """The run's first update, with an eye on it for known mistakes."""
-        self._step, found = self.update, list[Finding]()
-        warn_of(loader_findings(self.run))
-        warn_of(finding for part in self.update.parts for finding in rate_findings(self.run, part))
-        lookout = Lookout(self.run.learner, found.append)
-        try:
-            with lookout.watching(self.update.objective, window[0]):
-                skip = self.update(window, step, key)
-            lookout.look_for_strays()
-            return skip
-        finally:  # they explain any error
-            warn_of(each for each in found if not (each.code == "nonfinite-input" and self.update.skip_nonfinite))
+        self._step = self.update
+        return watched_update(self.run, window, step, key)
 
     def _report(self) -> bool:
         """Log, validate, save and display, as far as each is due. Returns whether to go on training."""
@@ -186,60 +171,46 @@ class Loop:
     def _record(self, is_log_point: bool, has_row: bool, is_scheduled: bool) -> None:
         """Write a line of the log and, if there is one, a row of the history."""
         self.meter.settle()
-        scores = self._validate() if has_row else {}
-        line = self._measured(self.meter.line, scores) | self._usage.read()
-        row = self._add_row(scores, is_scheduled) if has_row else None
+        validation = self._validate() if has_row else None
+        line = self._measured(self.meter.line, validation.scores if validation else {}) | self._usage.read()
+        row = self._add_row(validation, is_scheduled) if validation else None
         self.keeper.log(line)
         self._shown, self.meter.line = line, Stretch()
-        for logger in self._loggers:
-            logger.send(line)
+        self._loggers.send(line)
         if is_log_point:
             self._call("on_log", line)
         if row is not None:
             with self.meter.paused():
                 self._call("on_validation", row)
 
-    def _validate(self) -> dict[str, float]:
-        """The scores on every validation set. Until it returns, the run's state is untouched."""
-        run, scores = self.run, dict[str, float]()
-
-        def tick() -> None:
-            self.requests.check()
-            if time.perf_counter() >= self.progress.due:
-                self.progress.show(self._shown | self._place(), "validating")
-
-        self._classified = Classified()
+    def _validate(self) -> Validation:
+        run, validation = self.run, Validation(self.run)
         run.check_weights()
         run.learner.share_buffers()
         try:
-            with self.ranks.together(), self.meter.paused(), run.learner.averaged():
-                for prefix, feed in self.plan.valid.items():
-                    self.requests.check()
-                    with contextlib.closing(feed.epoch(run.seeds.valid[prefix], pin=self._pin)) as batches:
-                        kept = self._classified if self.keeper.can_resume and run.tracker and not scores else None
-                        results = run.learner.evaluator.evaluate(batches, run.seeds.run, tick, kept)
-                    scores |= {prefix + name: value for name, value in results.items()}
+            validation.evaluate(self._while_validating)
             if run.tracker is not None or self.update.schedules("validation"):
-                score_in(self._measured(self.meter.row, scores), self.plan.monitor)
+                score_in(self._measured(self.meter.row, validation.scores), self.plan.monitor)
         except Exception as error:
             advise_on_memory(error)
             self._save_before_failing()
             raise
-        return scores
+        return validation
 
-    def _add_row(self, scores: dict[str, float], is_scheduled: bool) -> dict[str, Any]:
+    def _while_validating(self) -> None:
+        self.requests.check()
+        if time.perf_counter() >= self.progress.due:
+            self.progress.show(self._shown | self._place(), "validating")
+
+    def _add_row(self, validation: Validation, is_scheduled: bool) -> dict[str, Any]:
         """A row that only closes the run moves neither patience nor the rate, in case the run is extended."""
         run = self.run
-        row, self.meter.row = self._measured(self.meter.row, scores), Stretch()
+        row, self.meter.row = self._measured(self.meter.row, validation.scores), Stretch()
         add_row(run.history, row)
         with self.meter.paused():
             is_best = run.tracker is not None and run.tracker.observe(row, run.learner.weights, counts=is_scheduled)
             if is_best and run.best is not None and self.keeper.can_resume:
-                first = next(iter(self.plan.valid.values())).data
-                is_whole = is_in_order(first) and not getattr(first, "skipped", None)
-                run.best["analysis"] = self._classified.summary(
-                    self.ranks, is_in_order=all(self.ranks.gather(is_whole))
-                )
+                run.best["analysis"] = validation.analysis()
             for schedule in self.update.schedules("validation") if is_scheduled else ():
                 schedule.tick("validation", score_in(row, self.plan.monitor))
             self.progress.row(row, best=is_best)
@@ -248,7 +219,7 @@ class Loop:
     def _note_no_update(self, skip: Skip | None) -> None:
         at, self._last_skip = self.at, skip
         at.idle += 1
-        if at.idle >= _MOST_IDLE:
+        if at.idle >= MOST_IDLE:
             raise self._stuck()
         self._count_skip(skip)
 
@@ -294,7 +265,7 @@ class Loop:
                 run.learner.load_weights(run.best)
             if steps:
                 self.progress.summary(self._summary(status, seconds))
-        self._status = status
+        self._loggers.status = status
         self.keeper.finish(status)
         self._call("on_end", self._place() | {"status": status})
 
@@ -305,14 +276,6 @@ class Loop:
         if self.at.skipped:
             line += f" Updates skipped: {self.at.skipped}."
         return line + f" Saved in {self.plan.run_dir}." * self.keeper.can_resume
-
-    @contextlib.contextmanager
-    def _logging(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            for logger in self._loggers:
-                logger.end(self._status)
 
     @contextlib.contextmanager
     def _displaying(self) -> Iterator[None]:

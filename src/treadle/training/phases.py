@@ -12,9 +12,7 @@ from treadle.data.fetch import Counted
 from treadle.training.finite import non_finite
 from treadle.training.means import Reading
 from treadle.training.objective import StepFunction
-from treadle.training.update import Key, Skip, Update
-
-_MOST_IDLE = 100  # turns of one phase in a row without an update
+from treadle.training.update import MOST_IDLE, Key, Skip, Update
 
 
 @dataclass(frozen=True)
@@ -79,8 +77,8 @@ class Phases(Update):
             with part.others_resting():
                 skips.append(skip := part(window, step, key))
             self._idle[part] = self._idle[part] + 1 if skip is Skip.NON_FINITE else 0
-            if self._idle[part] >= _MOST_IDLE:
-                raise non_finite(f'the phase "{part.name}" met a NaN or an infinity {_MOST_IDLE} times in a row')
+            if self._idle[part] >= MOST_IDLE:
+                raise non_finite(f'the phase "{part.name}" met a NaN or an infinity {MOST_IDLE} times in a row')
         if None not in skips:
             return skips[0]
         self.lr, self.left_out = self.parts[0].lr, next((s for s in skips if s not in (None, Skip.EMPTY)), None)

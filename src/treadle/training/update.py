@@ -23,6 +23,7 @@ from treadle.training.stepper import Stepper
 
 Key = tuple[int, int, Sequence[int]]  # what decides a window's draws: a seed, an epoch, and its batches' numbers
 
+MOST_IDLE = 100  # tries in a row without an update
 
 _NO_GRADIENT = (
     "the training loss is None or has no gradient. Compute it from the model's output with tensor operations, "

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from treadle.core.modules import sparse_parts
 from treadle.core.shards import is_sharded
 from treadle.training.optimizers import parameters_of
 from treadle.training.ranks.joined import Joined
@@ -36,7 +37,7 @@ class Gradients:
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, ranks: Joined) -> None:
         self.optimizer, self.ranks = optimizer, ranks
-        self._sparse = {id(part.weight) for part in model.modules() if getattr(part, "sparse", False) is True}
+        self._sparse = {id(part.weight) for part in sparse_parts(model)}
         self._parameters: list[Tensor] = []
         self._buckets: list[Bucket] = []
         self._hooks: list[Any] = []

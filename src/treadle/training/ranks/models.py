@@ -35,11 +35,12 @@ def shared(modules: Collection[nn.Module], ranks: Ranks) -> Iterator[None]:
 
 
 def share_buffers(modules: Collection[nn.Module], ranks: Ranks) -> None:
-    """Those that a checkpoint holds, such as BatchNorm's statistics."""
-    ranks.copy_firsts(
-        buffer
-        for module in modules
-        for part in module.modules()
-        for name, buffer in part._buffers.items()
-        if buffer is not None and name not in part._non_persistent_buffers_set and not is_sharded(buffer)
-    )
+    ranks.copy_firsts(getattr(part, name) for module in modules for part, name in whole_buffers(module))
+
+
+def whole_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Where the buffers are that a checkpoint holds and each rank has all of, such as BatchNorm's statistics."""
+    for part in model.modules():
+        for name, buffer in part._buffers.items():
+            if buffer is not None and name not in part._non_persistent_buffers_set and not is_sharded(buffer):
+                yield part, name

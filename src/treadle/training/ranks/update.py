@@ -17,6 +17,7 @@ from treadle.training.objective import Output
 from treadle.training.optimizers import parameters_of
 from treadle.training.ranks.gradients import Gradients
 from treadle.training.ranks.joined import Joined
+from treadle.training.ranks.models import whole_buffers
 from treadle.training.stand_ins import or_stand_in
 from treadle.training.update import Key, Skip, Update
 
@@ -111,13 +112,7 @@ class SharedUpdate(Update):
     @functools.cached_property
     def _shaping_buffers(self) -> list[tuple[nn.Module, str]]:
         """Buffers that may shape training follow rank 0, whose alone are saved. A norm's statistics do not shape it."""
-        return [
-            (part, name)
-            for part in self.model.modules()
-            if not isinstance(part, nn.modules.batchnorm._NormBase)
-            for name, buffer in part._buffers.items()
-            if buffer is not None and name not in part._non_persistent_buffers_set and not is_sharded(buffer)
-        ]
+        return [each for each in whole_buffers(self.model) if not isinstance(each[0], nn.modules.batchnorm._NormBase)]
 
 
 @contextlib.contextmanager
