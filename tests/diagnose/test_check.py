@@ -1,17 +1,20 @@
 import contextlib
+import copy
 import re
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
 from torch import nn
+from torch.utils.data import Subset
 
 import treadle
-from tests.diagnose.jobs import CHEAP, HEALTHY, PLANTED, Apply, Spare, job, mlp
+from tests.diagnose.jobs import CHEAP, HEALTHY, PLANTED, Apply, Mapped, Spare, jittered, job, mlp, points
 from tests.helpers import ROOT, Weight, trainer_for
 from treadle import Loader
-from treadle.data import ImageFolder
+from treadle.data import Arrays, ImageFolder
 from treadle.diagnose.check import CODES
 
 
@@ -99,6 +102,52 @@ def test_files_in_both_sets_are_a_leak_however_they_are_augmented(tmp_path):
     made.train = Loader(ImageFolder(".", lambda image: image + torch.rand(())), 4, shuffle=True)
     made.valid = Loader(ImageFolder(tmp_path), 4)
     assert codes(made) == ["leak"]
+
+
+class Held(torch.utils.data.Dataset):
+    """Like torchvision's sets: each has its own copy of the data, or a list of files, and a transform."""
+
+    def __init__(self, data, targets, transform, offset=0):
+        self.data, self.targets, self.transform, self.offset = copy.deepcopy(data), targets.tolist(), transform, offset
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        x = self.data[index]
+        return self.transform((torch.load(x) if isinstance(x, str) else x) + self.offset), self.targets[index]
+
+
+def in_files(x, folder):
+    Path(folder).mkdir(exist_ok=True)
+    return [torch.save(row.clone(), path := f"{folder}/{number}.pt") or path for number, row in enumerate(x)]
+
+
+def findings_in(train, valid):
+    return codes(job(train=lambda _: Loader(train, 16, shuffle=True), valid=lambda _: Loader(valid, 16)))
+
+
+@pytest.mark.parametrize("kind", ["arrays", "files", "wrapped", "wrapped copies"])
+@pytest.mark.parametrize(("first_valid", "expected"), [(79, ["leak"]), (80, [])])
+def test_rows_in_both_sets_are_a_leak_though_one_is_augmented(kind, first_valid, expected):
+    x, y = points(100)
+    rows = torch.randperm(100)
+    parts = rows[:80].tolist(), rows[first_valid:]
+    if kind.startswith("wrapped"):
+        bases = [Arrays(x, y)] * 2 if kind == "wrapped" else [Arrays(x, y), Arrays(x.clone(), y.clone())]
+        train, valid = Mapped(Subset(bases[0], parts[0]), jittered), Subset(bases[1], parts[1])
+    else:
+        data = x if kind == "arrays" else in_files(x, "all")
+        train, valid = Subset(Held(data, y, jittered), parts[0]), Subset(Held(data, y, torch.clone), parts[1])
+    assert findings_in(train, valid) == expected
+
+
+def test_sets_that_are_only_alike_are_no_leak():
+    (x, y), (other, _) = points(100), points(100)
+    assert findings_in(Held(x, y, jittered), Held(other, y, torch.clone)) == []
+    assert findings_in(Held(in_files(x, "a"), y, jittered), Held(in_files(other, "b"), y, torch.clone)) == []
+    assert findings_in(Held(x, y, jittered), Held(x, y, torch.clone, offset=1)) == []
+    assert findings_in(Held(x, y, jittered), Held(x, y, torch.clone)) == ["leak"]
 
 
 def test_too_little_time_gives_no_verdict_rather_than_a_false_one():

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset
 
 from treadle.core.batch import fields_of, leaves_of
 from treadle.core.digests import digest
-from treadle.data.files.images import ImageFolder
 from treadle.data.twins import arguments_of
+from treadle.diagnose.origins import shared_origins
 from treadle.diagnose.samples import MOST_EXAMPLES, Sample
 from treadle.training.mistakes.finding import Finding
 from treadle.training.mistakes.loaders import is_in_order, leak
@@ -43,7 +42,7 @@ def data_findings(train: Sample, valids: Sequence[Sample]) -> Iterator[Finding]:
     for valid in valids:
         seen = _seen(valid)
         yield from _random(valid, seen)
-        yield from _shared_files(train, valid)
+        yield from shared_origins(train, valid)
         yield from _copies(train, trained, valid, seen)
         yield from _unseen_classes(trained, valid, seen)
 
@@ -153,25 +152,6 @@ def _random(valid: Sample, seen: Seen) -> Iterator[Finding]:
 
 def _varies(sample: Sample, keys: list[Any], **changes: Any) -> bool:
     return len({digest(next(sample.read(keys, len(keys), seed=seed, **changes))) for seed in (0, 1)}) > 1
-
-
-def _shared_files(train: Sample, valid: Sample) -> Iterator[Finding]:
-    """Augmentation hides copies, but not names."""
-    if shared := _files(train) & _files(valid):
-        yield leak(f"{len(shared):,} files of {valid.name}, such as {min(shared)}, are also in train")
-
-
-def _files(sample: Sample) -> set[str]:
-    if not sample.is_indexed:
-        return set()
-    dataset, keys = sample.data.dataset, sample.keys
-    while type(dataset) is Subset:
-        keys = [dataset.indices[key] for key in keys]
-        dataset = dataset.dataset
-    if type(dataset) is not ImageFolder:
-        return set()
-    root = dataset.root.resolve()
-    return {f"{root}/{dataset.paths[key]}" for key in keys}
 
 
 def _copies(train: Sample, trained: Seen, valid: Sample, seen: Seen) -> Iterator[Finding]:
