@@ -24,7 +24,7 @@ from benchmarks.loaders import verdict
 from benchmarks.loop import BATCH_SIZE, LOSS, MLP, Data, with_accelerate, with_lightning, with_treadle
 from examples.fashion_mnist import DEBIAN_FOLDER
 
-ROUNDS, EPOCHS = 5, 2
+ROUNDS, EPOCHS = 11, 2
 
 
 def by_hand(model, optimizer, data, epochs):

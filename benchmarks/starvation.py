@@ -17,7 +17,7 @@ from treadle.runs.usage import Usage
 from treadle.training.loop import Loop
 from treadle.training.starvation import Starvation
 
-SHARES, BATCH_SIZE, ROUNDS = (0.05, 0.2, 0.4, 0.6, 0.8, 0.95), 256, 5
+SHARES, BATCH_SIZE, ROUNDS = (0.05, 0.2, 0.4, 0.6, 0.8, 0.95), 256, 3
 
 
 class Delayed(torch.utils.data.Dataset):
@@ -56,24 +56,28 @@ def seconds(made):
     return time.perf_counter() - began
 
 
-def planted(share, step):
-    delay, batches = step * share / (1 - share), 60 if share > 0.9 else 120
+def one_round(delay, batches):
+    """For the wait, the gain without the load and the gain with workers: the truth, and what `profile` said."""
+    loaded = seconds(made := job(delay, batches))
     report = treadle.profile(job(delay, batches), quiet=True)
-    remedy = next((each for each in report.remedies if each.name == "workers"), None)
-    shares, freed, remedied = [], [], []
-    for _ in range(ROUNDS):
-        loaded = seconds(made := job(delay, batches))
-        shares.append(made.train.dataset.slept / loaded)
-        freed.append(loaded / seconds(job(0, batches)))
-        if remedy:
-            remedied.append(loaded / seconds(job(delay, batches, int(re.search(r"=(\d+)", remedy.text)[1]))))
-    true, gain = statistics.median(shares), statistics.median(freed)
-    line = f"wait {true:4.0%}, measured {report.data_wait:4.0%} ({100 * (report.data_wait - true):+.1f} points, aim 5)"
-    line += f"; load removed {gain:5.2f}x, predicted {report.speedup:5.2f}x ({report.speedup / gain - 1:+.0%})"
-    if remedy:
-        gain = statistics.median(remedied)
-        line += f"; workers {gain:5.2f}x, predicted {remedy.speedup:5.2f}x ({remedy.speedup / gain - 1:+.0%})"
-    print(f"{line}, aim 20%", flush=True)
+    again = seconds(job(delay, batches))
+    pairs = {"wait": (made.train.dataset.slept / loaded, report.data_wait)}
+    pairs["load removed"] = again / seconds(job(0, batches)), report.speedup
+    for remedy in (each for each in report.remedies if each.name == "workers"):
+        workers = int(re.search(r"=(\d+)", remedy.text)[1])
+        pairs["workers"] = again / seconds(job(delay, batches, workers)), remedy.speedup
+    return pairs
+
+
+def planted(share, step):
+    rounds = [one_round(step * share / (1 - share), 60 if share > 0.9 else 120) for _ in range(ROUNDS)]
+    for name in ("wait", "load removed", "workers"):
+        if pairs := [each[name] for each in rounds if name in each]:
+            errors = [100 * (said - true if name == "wait" else said / true - 1) for true, said in pairs]
+            true, said = map(statistics.median, zip(*pairs, strict=True))
+            off = f"{statistics.median(errors):+.1f} ({min(errors):+.1f} to {max(errors):+.1f})"
+            aim = "points, aim 5" if name == "wait" else "%, aim 20"
+            print(f"{share:.0%}, {name}: {true:.2f}, said {said:.2f}; off by {off} {aim}", flush=True)
 
 
 def always_on(workers):

@@ -96,8 +96,8 @@ def profile(
         # On a CPU, the wait is timed as it happens. An accelerator works on meanwhile, so only a comparison tells.
         by_comparison = max(1 - alone / together.period, 0.0)
         wait = together.waited / together.period if trial.device.type == "cpu" else by_comparison
-        # Workers may also take cores from the model.
-        speedup = 1 / (1 - max(wait, by_comparison if workers_of(data) and wait >= 0.1 else 0))
+        # Loading also slows the step itself: workers take its cores, and after a wait its caches are cold.
+        speedup = 1 / (1 - max(wait, by_comparison if wait >= 0.1 else 0))
         pace = replace(together, waited=wait * together.period)
         remedies = Remedies(trial, stepping, data, cached, pace, pace.period / speedup, parts, computing, each).ranked()
         if trace is not None:
