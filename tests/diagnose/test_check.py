@@ -1,9 +1,11 @@
 import contextlib
 import copy
+import functools
 import re
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -107,15 +109,15 @@ def test_files_in_both_sets_are_a_leak_however_they_are_augmented(tmp_path):
 class Held(torch.utils.data.Dataset):
     """Like torchvision's sets: each has its own copy of the data, or a list of files, and a transform."""
 
-    def __init__(self, data, targets, transform, offset=0):
-        self.data, self.targets, self.transform, self.offset = copy.deepcopy(data), targets.tolist(), transform, offset
+    def __init__(self, data, targets, transform):
+        self.data, self.targets, self.transform = copy.deepcopy(data), targets.tolist(), transform
 
     def __len__(self):
         return len(self.data)
 
     def __getitem__(self, index):
         x = self.data[index]
-        return self.transform((torch.load(x) if isinstance(x, str) else x) + self.offset), self.targets[index]
+        return self.transform(torch.load(x) if isinstance(x, str) else x), self.targets[index]
 
 
 def in_files(x, folder):
@@ -127,18 +129,26 @@ def findings_in(train, valid):
     return codes(job(train=lambda _: Loader(train, 16, shuffle=True), valid=lambda _: Loader(valid, 16)))
 
 
-@pytest.mark.parametrize("kind", ["arrays", "files", "wrapped", "wrapped copies"])
+def packed(x, y):
+    treadle.data.pack(Arrays(x, y), "pack", progress=False)
+    return lambda transform: treadle.data.Packed("pack", lambda example: (transform(example[0]), example[1]))
+
+
+# From the data, a function that makes the whole dataset with a transform.
+ORIGINS = {
+    "arrays": lambda x, y: functools.partial(Held, x, y),
+    "files": lambda x, y: functools.partial(Held, in_files(x, "all"), y),
+    "wrapped": lambda x, y: functools.partial(Mapped, Arrays(x, y)),
+    "wrapped copies": lambda x, y: lambda transform: Mapped(Arrays(x.clone(), y.clone()), transform),
+    "packed": packed,
+}
+
+
+@pytest.mark.parametrize("origin", ORIGINS)
 @pytest.mark.parametrize(("first_valid", "expected"), [(79, ["leak"]), (80, [])])
-def test_rows_in_both_sets_are_a_leak_though_one_is_augmented(kind, first_valid, expected):
-    x, y = points(100)
-    rows = torch.randperm(100)
-    parts = rows[:80].tolist(), rows[first_valid:]
-    if kind.startswith("wrapped"):
-        bases = [Arrays(x, y)] * 2 if kind == "wrapped" else [Arrays(x, y), Arrays(x.clone(), y.clone())]
-        train, valid = Mapped(Subset(bases[0], parts[0]), jittered), Subset(bases[1], parts[1])
-    else:
-        data = x if kind == "arrays" else in_files(x, "all")
-        train, valid = Subset(Held(data, y, jittered), parts[0]), Subset(Held(data, y, torch.clone), parts[1])
+def test_rows_in_both_sets_are_a_leak_though_one_is_augmented(origin, first_valid, expected):
+    whole, rows = ORIGINS[origin](*points(100)), torch.randperm(100)
+    train, valid = Subset(whole(jittered), rows[:80].tolist()), Subset(whole(torch.clone), rows[first_valid:] - 100)
     assert findings_in(train, valid) == expected
 
 
@@ -146,8 +156,30 @@ def test_sets_that_are_only_alike_are_no_leak():
     (x, y), (other, _) = points(100), points(100)
     assert findings_in(Held(x, y, jittered), Held(other, y, torch.clone)) == []
     assert findings_in(Held(in_files(x, "a"), y, jittered), Held(in_files(other, "b"), y, torch.clone)) == []
-    assert findings_in(Held(x, y, jittered), Held(x, y, torch.clone, offset=1)) == []
     assert findings_in(Held(x, y, jittered), Held(x, y, torch.clone)) == ["leak"]
+
+
+@pytest.mark.parametrize("settings", [(0, 1), (False, True), ("train", "valid"), np.arange(2), (object(), object())])
+def test_any_setting_may_choose_other_examples(settings):
+    x, y = points(100)
+    train, valid = Held(x, y, jittered), Held(x, y, lambda x: x.flip(0))
+    train.part, valid.part = settings
+    assert findings_in(train, valid) == []
+
+
+def test_a_dataset_that_refers_to_another_or_to_itself_is_no_wrapper():
+    train, valid = Held(*points(100), jittered), Held(*points(100), torch.clone)
+    train.valid, valid.train, train.everything = valid, train, Subset(train, range(100))
+    assert findings_in(train, valid) == []
+
+
+def test_keys_need_not_be_rows():
+    class Pairs(Held):
+        def __getitem__(self, pair):
+            return self.data[pair].mean(0), self.targets[pair[0]]
+
+    data = Pairs(*points(100), None)
+    assert findings_in(*(Subset(data, list(torch.randint(50, (96, 2)) + first)) for first in (0, 50))) == []
 
 
 def test_too_little_time_gives_no_verdict_rather_than_a_false_one():

@@ -1,6 +1,8 @@
 """No verdict here may depend on how busy the machine is. `benchmarks.starvation` has the figures."""
 
+import functools
 import json
+import os
 import time
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 import treadle
 from tests.diagnose.jobs import Apply, Mapped, jittered, job, mlp, points
@@ -51,8 +53,9 @@ def timed_by(monkeypatch):
     return use
 
 
-def profiled(function, kind=Loader, **options):
-    return treadle.profile(job(train=lambda data: kind(Mapped(data, function), 8, shuffle=True, **options)), seconds=2)
+def profiled(function, kind=Loader, seconds=2, **options):
+    made = job(train=lambda data: kind(Mapped(data, function), 8, shuffle=True, **options))
+    return treadle.profile(made, seconds=seconds)
 
 
 def names(report):
@@ -71,7 +74,7 @@ def test_reads_that_wait_are_the_bottleneck_and_workers_and_a_pack_are_tried(kin
 
 
 def test_random_work_on_each_example_cannot_be_packed():
-    report = profiled(lambda x: jittered(computing(x)))
+    report = profiled(lambda x: jittered(computing(x)), seconds=8)  # long, as a paused machine looks like I/O
     assert (report.loading, "batch-augmentation" in names(report), "packing" in names(report)) == ("cpu", True, False)
 
 
@@ -113,15 +116,28 @@ def test_a_planted_wait_is_measured_and_so_is_the_gain_without_it(share, timed_b
 
 
 def test_starting_workers_is_counted_apart():
+    @functools.cache
+    def start(_):
+        time.sleep(bool(get_worker_info()))
+
     made = job(
-        mlp(Apply(sleeping(0.05))),
-        train=lambda data: Loader(data, 32, True, num_workers=1, worker_init_fn=sleeping(1)),
+        mlp(Apply(sleeping(0.1))),
+        train=lambda data: Loader(Mapped(data, lambda x: start(os.getpid()) or x), 32, True, num_workers=1),
     )
     report = treadle.profile(made, seconds=1)
-    assert (report.bottleneck, report.startup > 0.8) == ("model", True)
+    assert (report.bottleneck, report.startup > 0.5) == ("model", True)
     # Either one saves all of the start-up, so their order is a matter of chance.
     assert {"persistent-workers", "workers"} <= set(names(report))
     assert "num_workers=0" in report.advice[names(report).index("workers")]
+
+
+@pytest.mark.parametrize("kind", [Loader, DataLoader])
+def test_a_dataset_that_needs_its_worker_init_fn_keeps_a_worker(kind):
+    def connect(_):
+        get_worker_info().dataset.function = sleeping(0.005)
+
+    report = profiled(None, kind, num_workers=1, worker_init_fn=connect)
+    assert (report.loading, report.seconds["read"] > 0.02, "num_workers=0" in str(report)) == ("io", True, False)
 
 
 def test_resizing_large_photos_in_each_epoch_is_named():

@@ -72,3 +72,8 @@ def _order_of(stock: DataLoader[Any]) -> dict[str, Any]:
     if type(sampler) is RandomSampler and is_whole and sampler._num_samples is None and not sampler.replacement:
         return order | {"shuffle": True}
     return order if type(sampler) is SequentialSampler and is_whole else order | {"sampler": sampler}
+
+
+def relies_on_workers(data: Any) -> bool:
+    """Whether its dataset may need what a worker_init_fn does, which is not done without workers."""
+    return has_twin(data) and bool((given := arguments_of(data))["worker_init_fn"] and given["num_workers"])

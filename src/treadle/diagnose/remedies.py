@@ -25,7 +25,7 @@ from treadle.data.augment import RandomCrop, RandomFlip
 from treadle.data.fetch import Counted
 from treadle.data.files.packing import pack
 from treadle.data.loader import Loader
-from treadle.data.twins import arguments_of, has_twin, is_indexed, twin, workers_of
+from treadle.data.twins import arguments_of, has_twin, is_indexed, relies_on_workers, twin, workers_of
 from treadle.data.workers.machine import usable_cores
 from treadle.diagnose.samples import Sample
 from treadle.diagnose.timing import Pace, Stepping, Timed, clock, like, pace_of, step_parts
@@ -80,8 +80,9 @@ class Remedies:
         by_need = 1.25 * self._load() / max(self.pace.period - self.pace.waited, 1e-4)
         most = math.ceil(min(by_need, cores / max(self.computing, 0.01) - 0.25, max(_MOST_WORKERS, cores), length / 4))
         # Handing a batch over may cost more than making it.
-        counts = {count for count in (most, most // 2) if count > now} or {0} - {now}
-        auto = ', or "auto"' * isinstance(self.data, Loader)
+        counts = {count for count in (most, most // 2) if count > now} or {int(relies_on_workers(self.data))} - {now}
+        own = self.trial.run.plan.train.data
+        auto = ', or "auto"' * (isinstance(own, Loader) and own.num_workers != "auto")
         tried = (self._tried("workers", f"Give the loader num_workers={n}{auto}.", num_workers=n) for n in counts)
         yield from heapq.nlargest(1, itertools.chain.from_iterable(tried), key=lambda remedy: remedy.speedup)
 

@@ -13,7 +13,7 @@ from treadle.data.arrays import whole_batches
 from treadle.data.feed import Feed, feed_for
 from treadle.data.fetch import Batches, is_something
 from treadle.data.loader import Loader
-from treadle.data.twins import arguments_of, has_twin, is_indexed, twin
+from treadle.data.twins import arguments_of, has_twin, is_indexed, relies_on_workers, twin
 
 MOST_EXAMPLES = 2048
 
@@ -67,7 +67,7 @@ class Sample:
 
     def _reader(self, **changes: Any) -> Loader:
         """In this process, unless the dataset may rely on a worker_init_fn."""
-        workers = int(bool(self._given["worker_init_fn"] and self._given["num_workers"]))
+        workers = int(relies_on_workers(self.data))
         return twin(self.data, num_workers=workers, persistent_workers=False, pin_memory=False, timeout=0, **changes)
 
     def _limited(self, data: Any, seed: int) -> Batches:

@@ -86,7 +86,7 @@ def data_kept(sources: Iterable[Any]) -> Iterator[None]:
                 part.load_state_dict(state)
 
 
-def _parts_of(data: Any) -> Iterator[Any]:
+def _parts_of(data: Any, above: tuple[int, ...] = ()) -> Iterator[Any]:
     if not isinstance(data, Loader):  # only its twins are read
         yield data
     if has_twin(data):
@@ -95,8 +95,8 @@ def _parts_of(data: Any) -> Iterator[Any]:
     elif isinstance(data, Dataset):
         inner = data.datasets if isinstance(data, ConcatDataset) else getattr(data, "__dict__", {}).values()
         for dataset in inner:
-            if isinstance(dataset, Dataset):
-                yield from _parts_of(dataset)
+            if isinstance(dataset, Dataset) and id(dataset) not in above:
+                yield from _parts_of(dataset, (*above, id(data)))
 
 
 def _refill(container: Any, content: Any) -> None:

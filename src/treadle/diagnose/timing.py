@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,10 +14,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from treadle.core.batch import to_device
+from treadle.core.errors import DataError
 from treadle.data.feed import feed_for
 from treadle.data.fetch import Batches, Counted, is_something
 from treadle.data.loader import Loader
-from treadle.data.twins import arguments_of, has_twin, twin, workers_of
+from treadle.data.twins import arguments_of, has_twin, relies_on_workers, twin, workers_of
 from treadle.data.workers.machine import busy_times
 from treadle.diagnose.trial import Trial, set_rates, synchronize
 from treadle.training.ema import Average
@@ -189,7 +191,38 @@ class _Stopwatch:
 
 
 def load_parts(data: Any, seconds: float) -> tuple[dict[str, float], float]:
-    """Seconds for a batch in read, collate and batch_transform, in this process; and the share that computes."""
+    """Seconds for a batch in read, collate and batch_transform, in one process; and the share that computes."""
+    try:
+        return _load_parts_here(data, seconds)
+    except DataError:
+        if not relies_on_workers(data):
+            raise
+    return _load_in_a_worker(twin(data, num_workers=1, persistent_workers=True, pin_memory=False), seconds)
+
+
+def _load_in_a_worker(data: Loader, seconds: float) -> tuple[dict[str, float], float]:
+    """There the parts cannot be told apart, so all counts as reading."""
+    import psutil
+
+    with contextlib.closing(endless(data)) as batches:
+        next(batches)
+        workers = [psutil.Process(each.pid) for each in multiprocessing.active_children()]
+        before = sum(sum(each.cpu_times()[:2]) for each in workers)
+        count, total = _taken(batches, seconds)
+        computed = sum(sum(each.cpu_times()[:2]) for each in workers) - before
+    return {"read": total / count, "collate": 0.0}, min(computed / total, 1.0)
+
+
+def _taken(batches: Batches, seconds: float) -> tuple[int, float]:
+    """Take batches for about so long. Returns how many, and how long it was."""
+    count, began = 0, clock()
+    while count < _FEWEST or clock() - began < seconds:
+        next(batches)
+        count += 1
+    return count, clock() - began
+
+
+def _load_parts_here(data: Any, seconds: float) -> tuple[dict[str, float], float]:
     watches: dict[str, _Stopwatch] = {}
     if has_twin(data):
         given = arguments_of(data)
@@ -202,16 +235,13 @@ def load_parts(data: Any, seconds: float) -> tuple[dict[str, float], float]:
         }
         watches = {name: _Stopwatch(function) for name, function in functions.items() if function is not None}
         data = twin(data, num_workers=0, pin_memory=False, **watches)
-    count, batches = 0, endless(data)
-    with contextlib.closing(batches):
+    with contextlib.closing(endless(data)) as batches:
         next(batches)
         for watch in watches.values():
             watch.seconds = 0.0
-        before, began = busy_times(), clock()
-        while count < _FEWEST or clock() - began < seconds:
-            next(batches)
-            count += 1
-        total, times = clock() - began, busy_times().since(before)
+        before = busy_times()
+        count, total = _taken(batches, seconds)
+        times = busy_times().since(before)
     parts = {name.removesuffix("_fn"): watch.seconds / count for name, watch in watches.items()}
     return {"read": total / count - sum(parts.values()), "collate": 0.0} | parts, min(times.cpu / times.busy, 1.0)
 
