@@ -20,6 +20,11 @@ def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
         gc.collect()
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no core is idle at the end."""
+    items.sort(key=lambda item: item.path.name != "test_examples.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.accelerator.is_available():
         pytest.skip("needs an accelerator")

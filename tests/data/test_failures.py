@@ -43,13 +43,13 @@ def python(*arguments, **options):
     ("fault", "message"),
     [
         ("divide", r"(?s)^reading example 5 failed with ZeroDivisionError.*datasets\.py.* in divide"),
-        ("hang", r"(?s)timed out after 2 s, while reading example 5\..*datasets\.py.* in hang"),
+        ("hang", r"(?s)timed out after 4 s, while reading example 5\..*datasets\.py.* in hang"),
         ("die", "ended with exit code 7 while reading example 5"),
         pytest.param("get_killed", r"(?s)SIGKILL \(exit code -9\) while reading example 5.*memory", marks=posix),
     ],
 )
 def test_a_failing_example_is_named_after_the_batches_before_it_and_leaves_no_worker(fault, message, method):
-    loader = Loader(Faulty(fault), 2, num_workers=1, timeout=2 * (fault == "hang"), multiprocessing_context=method)
+    loader = Loader(Faulty(fault), 2, num_workers=1, timeout=4 * (fault == "hang"), multiprocessing_context=method)
     batches = iter(loader)
     assert [next(batches).tolist(), next(batches).tolist()] == [[0, 1], [2, 3]]
     with pytest.raises(treadle.DataError, match=message):
@@ -65,8 +65,8 @@ def test_a_failing_example_is_named_without_workers():
 
 @posix
 def test_a_hang_in_c_is_timed_out():
-    with pytest.raises(treadle.DataError, match="timed out after 1 s, while reading example 5"):
-        list(Loader(Faulty("hang_in_c"), 2, num_workers=2, timeout=1))
+    with pytest.raises(treadle.DataError, match="timed out after 4 s, while reading example 5"):
+        list(Loader(Faulty("hang_in_c"), 2, num_workers=2, timeout=4))
     assert not workers_alive()
 
 

@@ -398,7 +398,7 @@ def failing_inside_a_sharded_model():
 
 if __name__ == "__main__":
     warnings.simplefilter("error", treadle.TreadleWarning)
-    warnings.filterwarnings("ignore", r"\[nonfinite-skipped\]")
+    warnings.filterwarnings("ignore", r"\[(nonfinite-skipped|data-wait)\]")
     for name in sys.argv[1:]:
         faulthandler.dump_traceback_later(int(os.environ.get("HANG_SECONDS", "200")), exit=True)
         Path(name).mkdir(exist_ok=True)

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -49,12 +50,20 @@ def test_a_failure_while_the_others_wait_inside_the_model_ends_them_too():
 
 
 RECIPE = """
-import time
+import os, signal, time
 from tests.helpers import Hooks
 from tests.ranks.scenarios import job
 
+def wait_for_the_signal(_, record):
+    if record["step"] == 4 and not os.path.exists("signalled"):
+        heard, treadles = [], signal.getsignal(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, lambda *arguments: heard.append(treadles(*arguments)))
+        open(f"waiting-{os.environ['RANK']}", "w").close()
+        while not heard:
+            time.sleep(0.01)
+
 def build():
-    return job(progress=True, callbacks=[Hooks(on_step=lambda _, record: time.sleep(3 * (record["step"] == 4)))])
+    return job(progress=True, callbacks=[Hooks(on_step=wait_for_the_signal)])
 """
 
 
@@ -63,10 +72,14 @@ def test_the_command_starts_ranks_and_a_signal_to_it_saves():
     command = [sys.executable, "-m", "treadle", "train", "recipe.py", "--ranks", "2"]
     process = started(command)
     assert "step  3/12" in process.stdout.readline()
+    while len(list(Path().glob("waiting-*"))) < 2:
+        assert process.poll() is None
+        time.sleep(0.05)
     process.send_signal(signal.SIGTERM)
     status, output, errors = ended(process)
     assert (status, output.count("Interrupted at step"), "Traceback" in errors) == (143, 1, False), errors
-    assert int(checkpoints("runs/recipe")[-1].stem[5:]) in (3, 4)
+    assert int(checkpoints("runs/recipe")[-1].stem[5:]) == 4
+    Path("signalled").touch()
     assert ended(started(command))[0] == 0
     job().fit(run_dir="reference")
     assert_close(log_of("runs/recipe"), log_of("reference"))

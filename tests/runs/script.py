@@ -46,6 +46,8 @@ def pause_in(where, loader):
 def hang():
     def on_step(_, record):
         if record["step"] == 13:
+            treadles = signal.getsignal(signal.SIGINT)
+            signal.signal(signal.SIGINT, lambda *arguments: treadles(*arguments) or os.write(1, b"heard\n"))
             print("paused", flush=True)
             time.sleep(600)
 

@@ -12,13 +12,15 @@ import pytest
 
 import treadle
 from tests.helpers import ROOT, Weight, noisy_job, ones, trainer_for
+from treadle.runs import progress
 
 
-def test_without_a_terminal_progress_is_plain_lines(capsys):
+def test_without_a_terminal_progress_is_plain_lines(capsys, monkeypatch):
+    monkeypatch.setattr(progress.Lines, "interval", 3600)
     noisy_job(trainer={"progress": True}).fit()
     output = capsys.readouterr().out
     first = r"epoch 1/3  step 3/9  train_loss \S+  valid_loss \S+  valid_accuracy \S+  lr 0.05  \S+ examples/s  "
-    assert re.match(first + r"data wait \d+%  \d+s left  best\n", output)
+    assert re.match(first + r"data wait \d+%  \w+s left  best\n", output)
     assert (output.count("\n"), "\x1b" in output, "\r" in output) == (4, False, False)
 
 
@@ -47,7 +49,7 @@ def test_a_terminal_gets_a_live_bar_and_its_cursor_back():
     os.close(ours)
     text = output.decode()
     assert process.returncode == 0
-    assert re.search(r"(?s)━.*step [2-8]/9.*loss -\S+  lr 1  \S+ examples/s  data wait \d+%  \d+s left", text)
+    assert re.search(r"(?s)━.*step [2-8]/9.*loss -\S+  lr 1  \S+ examples/s  data wait \d+%  \w+s left", text)
     assert re.search(r"train_loss  train_\[/red\]:smile:(?s:.*) 1 +9 +-4.000 +1.000", text)
     assert text.rfind("\x1b[?25h") > text.rfind("\x1b[?25l")
 

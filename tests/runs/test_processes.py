@@ -75,6 +75,7 @@ def test_a_second_ctrl_c_ends_a_step_that_hangs():
     with script("hang") as process:
         workers = paused(process)
         os.killpg(process.pid, signal.SIGINT)
+        assert process.stdout.readline() == "heard\n"  # or the two might arrive as one
         with pytest.raises(subprocess.TimeoutExpired):
             process.wait(1)
         os.killpg(process.pid, signal.SIGINT)
