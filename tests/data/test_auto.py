@@ -61,6 +61,13 @@ def test_workers_that_gain_nothing_are_given_up_and_seldom_tried_again():
     assert counts.count(0) > 0.9 * len(counts)
 
 
+def test_a_rise_too_small_to_measure_is_not_tried_and_does_not_hold_back_a_larger_one():
+    tuner, load = Tuner(0), {"cpu": 0.001, "io": 0.1, "seconds": 2}
+    assert simulate(tuner, most=40, **load)[-1] == 40
+    assert set(simulate(tuner, most=42, **load)) == {40}
+    assert simulate(tuner, most=60, **load)[-1] == 60
+
+
 def test_it_follows_data_that_becomes_cheap_and_dear_again():
     tuner = Tuner(0)
     phases = [{"io": 0.1, "cpu": 0.002}, {"cpu": 0.002}, {"cpu": 1e-4}, {"io": 0.1, "cpu": 0.002}]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 _HANDOVER = 150e-6  # seconds that a batch from a worker costs its consumer
 _HEADROOM = 1.25  # workers over the bare need, as batches vary
 _LITTLE_WAIT = 0.03  # of the time
+_CLEAR_GAIN = 0.1  # of the time
 _RETRIES = 2
 _FIRST_REST, _LONGEST_REST = 1.0, 30.0  # seconds
 
@@ -81,6 +82,8 @@ class Tuner:
         if self._ceiling_left <= 0:  # the data, or the machine, may have changed since
             self._ceiling = math.inf
         wanted, reason = self._wanted(pace, limits)
+        if self.count < wanted < self.count / (1 - _CLEAR_GAIN):  # too few more to prove themselves
+            wanted = self.count
         could_trim, self._could_trim = self._could_trim, wanted <= self.count * 2 / 3 and wanted < self.count
         if wanted > self.count and pace.waited > _LITTLE_WAIT * pace.period:
             if self._waited >= 2 * limits.start_seconds:  # a short pass would be over before workers were ready
@@ -117,9 +120,10 @@ class Tuner:
         return max(int(count), limits.least), reason
 
     def _change(self, count: int) -> None:
-        self._warm_up = 2 * self.count + count + 1  # those already asked for, then each worker's first
+        # Those already asked for, then those that the first new workers made while the last were starting.
+        self._warm_up = 2 * self.count + 2 * count + 1
         self.count, self.reason, self._rest, self._could_trim = count, "", _FIRST_REST / 2, False
 
 
 def _is_faster(now: Pace, before: Pace) -> bool:
-    return now.period < before.period - min(0.1 * before.period, before.waited / 3)
+    return now.period < before.period - min(_CLEAR_GAIN * before.period, before.waited / 3)
