@@ -161,10 +161,8 @@ def _copies(train: Sample, trained: Seen, valid: Sample, seen: Seen) -> Iterator
     by_chance = len(seen) * 2 * sum(count == 2 for count in ours.values()) / max(len(trained), 1)
     if _are_measurements(trained):  # which never recur by chance, so train's own copies come of oversampling
         # A placeholder, such as a row of zeros or of NaNs, does recur.
-        shared, by_chance = (
-            sum(each.digest in ours and len({*filter(math.isfinite, each.values)}) > 1 for each in seen),
-            0,
-        )
+        shared = sum(each.digest in ours and len({*filter(math.isfinite, each.values)}) > 1 for each in seen)
+        by_chance = 0
     coverage = len(trained) / max(len(train.keys), len(trained), 1)
     if shared >= 2 * by_chance + 3 * math.sqrt(by_chance) + 3 and shared >= 0.01 * coverage * len(seen):
         among = f"the {len(trained):,} that were read of train" if coverage < 1 else "those of train"

@@ -156,6 +156,6 @@ class _Search:
         steps = 0
         while not steps or clock() - began < _TIMED:
             steps += 1
-            stepping.step(window, [each for each in stepping.updates if steps % each.every == 0])
+            stepping.step(window, stepping.due(steps))
             stepping.finish()
         return steps * len(window) * item[1] / (clock() - began)

@@ -19,7 +19,7 @@ from treadle.data.arrays import Arrays, arrays_of
 from treadle.data.files.images import ImageFolder
 from treadle.data.files.lines import Lines
 from treadle.data.files.packed import Packed
-from treadle.data.fingerprint import length_of
+from treadle.data.fingerprint import length_of, spread
 from treadle.diagnose.samples import Sample
 from treadle.training.mistakes.finding import Finding
 from treadle.training.mistakes.loaders import leak
@@ -87,7 +87,7 @@ def _are_copies(one: Any, other: Any) -> bool:
     columns = [name for name, value in ours.items() if isinstance(value, _COLUMN) and length_of(value) == length]
     if ours.keys() != theirs.keys() or any(length_of(theirs[name]) != length for name in columns):
         return False
-    rows = np.linspace(0, length - 1, min(length, _COMPARED), dtype=int).tolist()
+    rows = spread(length, _COMPARED)
     for held, name in itertools.product((ours, theirs), columns):
         held[name] = [held[name][row] for row in rows]
     return any(_identifies(ours[name]) for name in columns) and all(_agree(ours[name], theirs[name]) for name in ours)

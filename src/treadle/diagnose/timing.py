@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +20,7 @@ from treadle.data.loader import Loader
 from treadle.data.twins import arguments_of, has_twin, relies_on_workers, twin, workers_of
 from treadle.data.workers.machine import busy_times
 from treadle.diagnose.trial import Trial, set_rates, synchronize
+from treadle.runs.usage import worker_processes
 from treadle.training.ema import Average
 from treadle.training.objective import Output
 from treadle.training.update import Skip, Update
@@ -67,7 +67,10 @@ class Stepping:
         self._window.append(item)
         if len(self._window) == self.trial.learner.accumulate:
             window, self._window, self._steps = self._window, [], self._steps + 1
-            self.step(window, [each for each in self.updates if self._steps % each.every == 0])
+            self.step(window, self.due(self._steps))
+
+    def due(self, step: int) -> list[Update]:
+        return [each for each in self.updates if step % each.every == 0]
 
     def step(self, window: Sequence[Counted], due: Sequence[Update]) -> None:
         for update in due:
@@ -202,11 +205,9 @@ def load_parts(data: Any, seconds: float) -> tuple[dict[str, float], float]:
 
 def _load_in_a_worker(data: Loader, seconds: float) -> tuple[dict[str, float], float]:
     """There the parts cannot be told apart, so all counts as reading."""
-    import psutil
-
     with contextlib.closing(endless(data)) as batches:
         next(batches)
-        workers = [psutil.Process(each.pid) for each in multiprocessing.active_children()]
+        workers = worker_processes()
         before = sum(sum(each.cpu_times()[:2]) for each in workers)
         count, total = _taken(batches, seconds)
         computed = sum(sum(each.cpu_times()[:2]) for each in workers) - before

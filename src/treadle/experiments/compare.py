@@ -96,9 +96,7 @@ def _failure(starter: Starter, recipe: Recipe, path: Path, *, quiet: bool) -> st
         return str(error).strip().splitlines()[-1] if str(error).startswith("Traceback") else str(error)
     if (run := read_run(path)) is None or run.record["status"] not in _DONE:
         return "it stopped before its end"
-    had, asked = run.section("config"), plain(recipe.settings, "settings")
-    others = [f"{k}={had.get(k)}" for k in ("epochs", "steps") if k in asked and had.get(k) != asked[k]]
-    others = others * (run.record["status"] == "finished")
+    others = _other_lengths(run, recipe)
     others += ["deterministic=False"] * (recipe.deterministic and not run.record.get("deterministic"))
     if others:
         return f"{path} was trained with {others[0]}. Give another run_dir (--run-dir)."
@@ -140,10 +138,14 @@ def _is_done(recipe: Recipe, path: Path) -> bool:
     run, stamp = read_run(path), path / _STAMP
     if run is None or run.record["status"] not in _DONE or not stamp.is_file():
         return False
-    same_length = all(
-        run.section("config").get(k) == recipe.settings[k] for k in ("epochs", "steps") if k in recipe.settings
-    )
-    return stamp.read_text() == _stamp(recipe) and (same_length or run.record["status"] != "finished")
+    return stamp.read_text() == _stamp(recipe) and not _other_lengths(run, recipe)
+
+
+def _other_lengths(run: StoredRun, recipe: Recipe) -> list[str]:
+    """As in `epochs=3`, where a run has finished at another length than the recipe's."""
+    had, asked = run.section("config"), plain(recipe.settings, "settings")
+    others = [f"{k}={had.get(k)}" for k in ("epochs", "steps") if k in asked and had.get(k) != asked[k]]
+    return others if run.record["status"] == "finished" else []
 
 
 def _stamp(recipe: Recipe) -> str:

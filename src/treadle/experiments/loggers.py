@@ -59,13 +59,13 @@ class MLflow(Logger):
         kept = start.run_dir and Path(start.run_dir, "mlflow-run.txt")
         if kept and kept.is_file() and start.step:
             self.run_id = kept.read_text().strip()
+            before = client.get_run(self.run_id).data
             # It cannot forget steps that were lost. They come again with the same values, so they are not sent twice.
-            for name in client.get_run(self.run_id).data.metrics:
+            for name in before.metrics:
                 self._sent[name] = max(m.step for m in client.get_metric_history(self.run_id, name))
             client.update_run(self.run_id, status="RUNNING")
-            before = client.get_run(self.run_id).data.params  # which cannot change
             for name, value in settings.items():
-                if before.get(name) != value:
+                if before.params.get(name) != value:  # a parameter cannot change
                     client.set_tag(self.run_id, name, value)
             return
         found = client.get_experiment_by_name(self.experiment)

@@ -27,12 +27,12 @@ class Usage:
         if device.type == "cuda" and not self._asks_driver:
             note("To log how busy the GPU is: pip install nvidia-ml-py")
         self._since, self._own, self._ended = time.perf_counter(), 0.0, 0.0
-        self._cpu_seconds(_workers())
+        self._cpu_seconds(worker_processes())
 
     def read(self) -> dict[str, float]:
         if (now := time.perf_counter()) < self._due:
             return self._last
-        workers = _workers()
+        workers = worker_processes()
         cores, self._since = self._cpu_seconds(workers) / max(now - self._since, 1e-9), now
         self._last = {"cpu_cores": round(cores, 2), "memory_mib": round(_memory(workers) / _MIB), **self._accelerator()}
         self._due = now + max(_LEAST_REST, _REST_PER_COST * (time.perf_counter() - now))
@@ -69,7 +69,8 @@ class Usage:
         return reading
 
 
-def _workers() -> list[Any]:
+def worker_processes() -> list[Any]:
+    """This process's children, as psutil sees them."""
     import psutil
 
     found = []

@@ -120,9 +120,8 @@ class DirectoryKeeper(Keeper):
     def _start_writing(self, state: dict[str, Any], copies: set[int]) -> None:
         step, best, standing = self.run.position.step, self.run.best, self._standing()
         standing["warnings"] = dict(self._warnings)
-        state = self._saver.snapshot(state | {"best": None}, copies) | {
-            "best": state["best"]
-        }  # which is a copy already
+        # The best model is a copy already.
+        state = self._saver.snapshot(state | {"best": None}, copies) | {"best": state["best"]}
 
         def write() -> None:
             _share_unchanged(best, state)

@@ -68,10 +68,8 @@ class Run:
 
     def left(self, part: Update | None = None) -> dict[str, int | None]:
         """The steps and the epochs to come, where known; or of the steps, those of one phase."""
-        left, done = (
-            self.plan.budget.left(self.position, self.plan.train.length, self.learner.window),
-            self.position.step,
-        )
+        left = self.plan.budget.left(self.position, self.plan.train.length, self.learner.window)
+        done = self.position.step
         if part is not None and left["step"] is not None:
             left["step"] = (done + left["step"]) // part.every - done // part.every
         return left

@@ -46,8 +46,8 @@ def read_photo(path: str, size: tuple[int, int] | None, crop: bool, max_pixels: 
     except Exception as error:  # decoders fail in many ways
         raise DataError(f'cannot read {path}: {error}. Replace or remove it, or use on_error="skip".') from error
     tensor = torch.empty((3, pixels.height, pixels.width), dtype=torch.uint8, device="cpu")
-    for plane, band in zip(tensor.numpy().reshape(3, -1), "RGB", strict=True):  # far quicker than a transpose
-        plane[:] = np.frombuffer(pixels.tobytes("raw", band), np.uint8)
+    for plane, band in zip(tensor.numpy(), "RGB", strict=True):  # Pillow splits bands quicker than a transpose does
+        plane[:] = np.frombuffer(pixels.tobytes("raw", band), np.uint8).reshape(plane.shape)
     return tensor
 
 

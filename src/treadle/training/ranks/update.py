@@ -102,9 +102,11 @@ class SharedUpdate(Update):
         ranks, gradients, is_unsound = self.ranks, self.gradients, bool(self._unsound or self._spoilt_buffers())
         gradients.send(factor, count, wants_meeting=is_unsound or any(ranks.news()))
         is_carried = gradients.can_carry and not (ranks.in_lockstep or self.others)
-        if is_carried and ranks.before_failure is not None and not gradients.carried()[1]:
-            ranks.heard = [0, 0, 0]
-            return gradients.carried()[0], False, True
+        if is_carried and ranks.before_failure is not None:
+            total, must_meet = gradients.carried()
+            if not must_meet:
+                ranks.heard = [0, 0, 0]
+                return total, False, True
         counts, unsound, plain = zip(*ranks.meet(count, is_unsound, gradients.is_plain), strict=True)
         ranks.before_failure = gradients.call_for_meeting if is_carried else None  # as all ranks now know
         return gradients.carried()[0] if is_carried else sum(counts), any(unsound), all(plain)
