@@ -14,8 +14,8 @@ from torch import nn
 
 import treadle
 from treadle.runs.usage import Usage
+from treadle.training.hooks.data_wait import Starvation
 from treadle.training.loop import Loop
-from treadle.training.starvation import Starvation
 
 SHARES, BATCH_SIZE, ROUNDS = (0.05, 0.2, 0.4, 0.6, 0.8, 0.95), 256, 3
 

@@ -18,12 +18,12 @@ from treadle.core.seeds import seed
 from treadle.core.version import __version__
 from treadle.data import Loader
 from treadle.runs.history import History
-from treadle.training.best import Best
+from treadle.training.evaluation.best import Best
 from treadle.training.functions import evaluate, train_batch, train_epoch, train_model
 from treadle.training.job import Job
-from treadle.training.objective import Output
-from treadle.training.phases import Phase
-from treadle.training.schedules import per_epoch, per_step
+from treadle.training.step.forward import Output
+from treadle.training.step.phases import Phase
+from treadle.training.step.schedules import per_epoch, per_step
 from treadle.training.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -32,11 +32,11 @@ if TYPE_CHECKING:
     from treadle.diagnose.find_lr import find_lr
     from treadle.diagnose.profile import profile
     from treadle.diagnose.verify import verify
+    from treadle.distributed.groups import join_ranks
     from treadle.experiments.compare import compare
     from treadle.experiments.loggers import MLflow, TensorBoard
     from treadle.experiments.reports import report
     from treadle.experiments.weights import export, load_weights
-    from treadle.training.ranks.groups import join_ranks
 
 __all__ = [
     "Best",
@@ -84,7 +84,7 @@ _ON_USE = {name: f"diagnose.{name}" for name in ("check", "find_batch_size", "fi
     "TensorBoard": "experiments.loggers",
     "compare": "experiments.compare",
     "export": "experiments.weights",
-    "join_ranks": "training.ranks.groups",
+    "join_ranks": "distributed.groups",
     "load_weights": "experiments.weights",
     "report": "experiments.reports",
 }

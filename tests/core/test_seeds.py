@@ -6,7 +6,7 @@ import torch
 
 import treadle
 from tests.helpers import next_draws
-from treadle.core.seeds import Stream, derive, preserved_generators, reseed
+from treadle.core.seeds import RngStream, derive, preserved_generators, reseed
 
 
 def test_a_seed_repeats_all_three_generators():
@@ -34,7 +34,7 @@ def test_seeds_that_differ_above_32_bits_differ():
 
 
 def test_keys_whose_parts_have_the_same_sum_differ():
-    keys = [(seed, stream, a, b) for seed in range(4) for stream in Stream for a in range(4) for b in range(4)]
+    keys = [(seed, stream, a, b) for seed in range(4) for stream in RngStream for a in range(4) for b in range(4)]
     assert len({derive(*key)[0] % 2**32 for key in keys}) == len(keys)
 
 
@@ -49,11 +49,11 @@ def test_generators_are_preserved_down_to_a_pending_normal(pending_normal):
 
     def nested():
         with preserved_generators():
-            reseed(1, Stream.LOAD)
+            reseed(1, RngStream.LOAD)
             expected = next_draws()
-            reseed(1, Stream.LOAD)
+            reseed(1, RngStream.LOAD)
             with preserved_generators():
-                reseed(2, Stream.LOAD)
+                reseed(2, RngStream.LOAD)
                 next_draws()
             assert next_draws() == expected
 

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Subset, TensorDataset, get_worker_info
 
 import treadle
-from tests.data.datasets import Counting, Draws, Epochs, Growing, Large, mark_dataset
+from tests.data.toy_datasets import Counting, Draws, Epochs, Growing, Large, mark_dataset
 from tests.helpers import METHODS, Augmented, assert_equal, next_draws, workers_alive
 from treadle import Loader
 from treadle.data import Arrays

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import treadle
-from tests.data.datasets import Counting
+from tests.data.toy_datasets import Counting
 from treadle.data import Arrays, folds, split
 
 

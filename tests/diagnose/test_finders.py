@@ -10,7 +10,7 @@ import treadle
 from tests.diagnose.jobs import Apply, Flowing, job, mlp, points
 from tests.helpers import ROOT, Weight, trainer_for
 from treadle import Loader
-from treadle.training.memory import divided
+from treadle.training.step.memory import divided
 
 
 @pytest.mark.parametrize("curvature", [0.1, 10, 1000])

@@ -16,7 +16,7 @@ from treadle.runs import progress
 
 
 def test_without_a_terminal_progress_is_plain_lines(capsys, monkeypatch):
-    monkeypatch.setattr(progress.Lines, "interval", 3600)
+    monkeypatch.setattr(progress.PlainProgress, "interval", 3600)
     noisy_job(trainer={"progress": True}).fit()
     output = capsys.readouterr().out
     first = r"epoch 1/3  step 3/9  train_loss \S+  valid_loss \S+  valid_accuracy \S+  lr 0.05  \S+ examples/s  "

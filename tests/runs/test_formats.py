@@ -8,7 +8,7 @@ import torch
 
 from tests.fixtures import format_1
 from tests.helpers import ROOT, checkpoints, log_of, untimed
-from treadle.core.seeds import Stream, derive
+from treadle.core.seeds import RngStream, derive
 
 FIXTURES = ROOT / "tests/fixtures"
 
@@ -31,5 +31,5 @@ def test_a_run_of_format_1_arrives_where_it_did(stored, capsys):
 
 def test_keys_give_the_seeds_of_format_1():
     streams = "SCRIPT ORDER LOAD STEP UPDATE EVALUATE CALLBACK STAGE"
-    assert [Stream[name] for name in streams.split()] == list(range(8))
-    assert derive(1, Stream.LOAD, 3, 4) == (2832080940830868403, 1335927918413467269, 3963832026)
+    assert [RngStream[name] for name in streams.split()] == list(range(8))
+    assert derive(1, RngStream.LOAD, 3, 4) == (2832080940830868403, 1335927918413467269, 3963832026)

@@ -10,8 +10,8 @@ from torch import nn
 
 from tests.helpers import Hooks, Weight, assert_close, finished, noisy_job, stop_at, trainer_for
 from treadle import Loader
-from treadle.core import transfer
 from treadle.data import Arrays
+from treadle.data.sources import transfer
 from treadle.data.workers import pinning
 
 

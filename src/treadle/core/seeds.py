@@ -21,7 +21,7 @@ import torch
 from treadle.core.errors import ConfigError, whole_number
 
 
-class Stream(enum.IntEnum):
+class RngStream(enum.IntEnum):
     """What draws are for. Streams never share a key, so using one leaves the others alone."""
 
     SCRIPT = 0
@@ -45,12 +45,12 @@ _declared: int | None = None
 _made_deterministic = False
 
 
-def derive(seed: int, stream: Stream, a: int = 0, b: int = 0, c: int = 0) -> tuple[int, ...]:
+def derive(seed: int, stream: RngStream, a: int = 0, b: int = 0, c: int = 0) -> tuple[int, ...]:
     """Hash a key into seeds for torch, `random` and NumPy. Sums of the parts would collide."""
     return _SEEDS.unpack(blake2b(_KEY.pack(seed, stream, a, b, c), digest_size=_SEEDS.size).digest())
 
 
-def reseed(seed: int, stream: Stream, a: int = 0, b: int = 0, c: int = 0) -> None:
+def reseed(seed: int, stream: RngStream, a: int = 0, b: int = 0, c: int = 0) -> None:
     """Set the global generators from a key, in a few microseconds; `torch.manual_seed` takes hundreds."""
     for_torch, for_python, for_numpy = derive(seed, stream, a, b, c)
     torch.default_generator.manual_seed(for_torch)
@@ -68,10 +68,10 @@ def seed(seed: int, *, deterministic: bool = False) -> None:
     """
     global _declared
     _declared = checked_seed(seed)
-    reseed(_declared, Stream.SCRIPT)
+    reseed(_declared, RngStream.SCRIPT)
     # Torch gets the seed as it is, so a model starts as it would after torch.manual_seed. Its CPU
     # generator reads only 32 bits, so a larger seed goes in hashed.
-    torch.manual_seed(_declared if _declared < 2**32 else derive(_declared, Stream.SCRIPT)[0])
+    torch.manual_seed(_declared if _declared < 2**32 else derive(_declared, RngStream.SCRIPT)[0])
     choose_kernels(deterministic)
 
 

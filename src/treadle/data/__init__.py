@@ -3,21 +3,21 @@
 from typing import TYPE_CHECKING
 
 from treadle.core.lazy import on_use
-from treadle.data.arrays import Arrays
 from treadle.data.collate import Pad, Ragged
 from treadle.data.compact import Compact
+from treadle.data.datasets.arrays import Arrays
+from treadle.data.datasets.stream import Stream
 from treadle.data.loader import Loader
 from treadle.data.per_worker import per_worker
 from treadle.data.samplers import ByLength, Weighted
-from treadle.data.stream import Stream
 
 if TYPE_CHECKING:
     from treadle.data.augment import Normalize, RandomCrop, RandomFlip
-    from treadle.data.files.images import ImageFolder
-    from treadle.data.files.lines import Lines
-    from treadle.data.files.packed import Packed
-    from treadle.data.files.packing import pack
-    from treadle.data.files.table import Table
+    from treadle.data.datasets.images.folder import ImageFolder
+    from treadle.data.datasets.lines import Lines
+    from treadle.data.datasets.packs.packed import Packed
+    from treadle.data.datasets.packs.packing import pack
+    from treadle.data.datasets.tables.table import Table
     from treadle.data.splitting import folds, split
 
 __all__ = [
@@ -43,15 +43,15 @@ __all__ = [
 ]
 
 _ON_USE = {
-    "ImageFolder": "files.images",
-    "Lines": "files.lines",
+    "ImageFolder": "datasets.images.folder",
+    "Lines": "datasets.lines",
     "Normalize": "augment",
-    "Packed": "files.packed",
+    "Packed": "datasets.packs.packed",
     "RandomCrop": "augment",
     "RandomFlip": "augment",
-    "Table": "files.table",
+    "Table": "datasets.tables.table",
     "folds": "splitting",
-    "pack": "files.packing",
+    "pack": "datasets.packs.packing",
     "split": "splitting",
 }
 

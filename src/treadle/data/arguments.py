@@ -7,10 +7,10 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from treadle.core.errors import ConfigError, one_of
+from treadle.data.datasets.stream import is_stream
 from treadle.data.fingerprint import length_of
-from treadle.data.order import Order
+from treadle.data.readers.order import Order
 from treadle.data.samplers import ByLength, Weighted
-from treadle.data.stream import is_stream
 
 
 def check_order(order: Order) -> None:

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from treadle.core.batch import map_tensors
-from treadle.data.arrays import Arrays, arrays_of
 from treadle.data.compact import Compact
+from treadle.data.datasets.arrays import Arrays, arrays_of
+from treadle.data.datasets.stream import Stream
 from treadle.data.encoding import encoding_of
 from treadle.data.samplers import ByLength, Weighted
-from treadle.data.stream import Stream
 
 _FILE_LISTS = ("samples", "paths", "files")
 _SAMPLED_ROWS, _SAMPLED_VALUES = 64, 64

@@ -13,20 +13,20 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from treadle.core.batch import pinned
 from treadle.core.errors import ConfigError, DataError, ResumeError, real_number, whole_number
-from treadle.core.ranks import ALL, Share
 from treadle.core.seeds import checked_seed, preserved_generators
 from treadle.data.arguments import check_functions, check_on_error, check_order, checked_context
-from treadle.data.fetch import Batches, Fetcher, is_something
+from treadle.data.datasets.stream import is_stream
 from treadle.data.fingerprint import length_of
-from treadle.data.indexed import Indexed, Source
-from treadle.data.iterated import Iterated
-from treadle.data.order import Order
-from treadle.data.skips import Skipped, Skips
-from treadle.data.stream import is_stream
-from treadle.data.streamed import Streamed
-from treadle.data.workers.crew import Crew
+from treadle.data.readers.fetch import Batches, Fetcher, is_something
+from treadle.data.readers.indexed import IndexedReader, Reader
+from treadle.data.readers.iterable import IterableReader
+from treadle.data.readers.order import Order
+from treadle.data.readers.skips import Skipped, Skips
+from treadle.data.readers.stream import StreamReader
+from treadle.data.workers.manager import WorkerManager
 from treadle.data.workers.pinning import PinnedSlots
 from treadle.data.workers.pool import WorkerOptions
+from treadle.distributed.communicator import ALL, Share
 
 # The run's epoch, while `fit` reads an iterable that may have Loaders inside, as `tqdm(loader)` has. Their own count of
 # epochs would not survive a resume, so each pass takes its seed from torch's generator, which `fit` has seeded.
@@ -79,14 +79,14 @@ class Loader:
         check_order(self._order)
         check_functions(collate_fn=collate_fn, worker_init_fn=worker_init_fn, batch_transform=batch_transform)
         check_on_error(on_error, max_skipped, dataset)
-        self._source = _source_for(dataset)
+        self._source = _reader_for(dataset)
         self._fetcher = Fetcher(
             dataset,
             size is not None,
             collate_fn,
             batch_transform,
             skips=on_error == "skip",
-            keeps_own_order=isinstance(self._source, Iterated),
+            keeps_own_order=isinstance(self._source, IterableReader),
         )
         self._skips = Skips(None if max_skipped is None else whole_number("max_skipped", max_skipped, least=0))
         options = WorkerOptions(
@@ -97,7 +97,7 @@ class Loader:
             worker_init_fn=worker_init_fn,
             multiprocessing_context=checked_context(multiprocessing_context),
         )
-        self._crew = Crew(self._fetcher, options, _checked_workers(num_workers))
+        self._crew = WorkerManager(self._fetcher, options, _checked_workers(num_workers))
         self._seed_is_given = seed is not None
         if not isinstance(generator, torch.Generator | None):
             raise ConfigError(f"generator must be a torch.Generator, but is {generator!r}. A number goes in seed=.")
@@ -186,10 +186,10 @@ class Loader:
         if is_stream(dataset):
             dataset = dataset._once_in_order()
         twin._order = dataclasses.replace(self._order, dataset=dataset, shuffle=False, drop_last=False)
-        twin._source, twin._fetcher = _source_for(dataset), copy.copy(self._fetcher)
+        twin._source, twin._fetcher = _reader_for(dataset), copy.copy(self._fetcher)
         twin._fetcher.dataset, twin._fetcher.skips = dataset, False
         options = dataclasses.replace(self._crew.options, persistent_workers=False)
-        twin._crew = Crew(twin._fetcher, options, self.num_workers)
+        twin._crew = WorkerManager(twin._fetcher, options, self.num_workers)
         return twin
 
     def _next_epoch(self) -> Batches:
@@ -203,7 +203,7 @@ class Loader:
         self._started = True
         return self._follow(self._epoch, self._crew, *self._read(self._seed, self._epoch, self._batch))
 
-    def _follow(self, epoch: int, crew: Crew, length: int | None, batches: Batches) -> Batches:
+    def _follow(self, epoch: int, crew: WorkerManager, length: int | None, batches: Batches) -> Batches:
         """Pass batches on, keeping the position and the caller's generators."""
         may_draw = self._fetcher.runs_user_code and crew.wanted in (0, "auto")
         with contextlib.closing(batches):
@@ -263,17 +263,17 @@ class _Pass(Iterator[Any]):
         self._batches.close()
 
 
-def _source_for(dataset: Any) -> Source:
+def _reader_for(dataset: Any) -> Reader:
     if is_stream(dataset):
-        return Streamed(dataset)
-    return Iterated(dataset) if isinstance(dataset, IterableDataset) else Indexed()
+        return StreamReader(dataset)
+    return IterableReader(dataset) if isinstance(dataset, IterableDataset) else IndexedReader()
 
 
 def _checked_workers(value: object) -> int | Literal["auto"]:
     return "auto" if value == "auto" else whole_number('num_workers, unless it is "auto",', value, least=0)
 
 
-def _pinned(batches: Batches, only_from: Crew | None, slots: PinnedSlots | None) -> Batches:
+def _pinned(batches: Batches, only_from: WorkerManager | None, slots: PinnedSlots | None) -> Batches:
     with contextlib.closing(slots or PinnedSlots()), contextlib.closing(batches):
         for batch, examples in batches:
             yield pinned(batch) if only_from is None or only_from.count else batch, examples

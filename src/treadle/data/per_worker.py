@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from treadle.core.errors import ConfigError
 from treadle.core.seeds import preserved_generators
-from treadle.data.descriptors import OWN_TO_EACH_PROCESS, noting_new, open_descriptors
+from treadle.data.workers.descriptors import OWN_TO_EACH_PROCESS, noting_new, open_descriptors
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
 from treadle.core.errors import ConfigError, whole_number
-from treadle.data.gather import Rows
+from treadle.data.datasets.gather import Rows
 
 _BUCKET_RATIO = 1.1  # of the longest in a bucket to the shortest: room to shuffle, for 5% of padding
 

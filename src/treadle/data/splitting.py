@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from treadle.core.errors import ConfigError, whole_number
-from treadle.core.seeds import Stream, checked_seed, derive
-from treadle.data.arrays import Arrays, arrays_of
-from treadle.data.files.table import Table
+from treadle.core.seeds import RngStream, checked_seed, derive
+from treadle.data.datasets.arrays import Arrays, arrays_of
+from treadle.data.datasets.gather import Rows
+from treadle.data.datasets.tables.table import Table
 from treadle.data.fingerprint import length_of
-from treadle.data.gather import Rows
 
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly between 0 and 1, however many are taken
 
@@ -52,7 +52,7 @@ def _assigned(dataset: Any, sizes: list[int], stratify: Any, groups: Any, seed: 
     Units, which are groups or single examples, are shuffled and spread evenly along a line, each class by itself.
     The line is then cut, so that every stretch has its share of every class.
     """
-    length, random = sum(sizes), np.random.RandomState(divmod(derive(checked_seed(seed), Stream.SPLIT)[0], 2**32))
+    length, random = sum(sizes), np.random.RandomState(divmod(derive(checked_seed(seed), RngStream.SPLIT)[0], 2**32))
     unit_of = np.arange(length) if groups is None else _numbered("groups", groups, dataset)
     weights = np.bincount(unit_of)
     if len(weights) < len(sizes):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from treadle.diagnose.stretch import Record
+from treadle.diagnose.recording import Record
 
 AGAIN, RESUMED, WORKERS = "again", "resumed", "workers"
 

@@ -13,11 +13,11 @@ from treadle.diagnose.report import Report, entry
 from treadle.diagnose.samples import Sample
 from treadle.diagnose.step_checks import CannotStep, look_at_steps
 from treadle.diagnose.trial import Trial, on_loan
+from treadle.training.checkpointing.resume import short_schedule
 from treadle.training.job import Job
 from treadle.training.mistakes.finding import Finding
 from treadle.training.mistakes.loaders import loader_findings
 from treadle.training.mistakes.rates import rate_findings
-from treadle.training.resume import short_schedule
 
 CODES = (  # causes before their effects
     *("nonfinite-input", "label-range", "shape-broadcast", "softmax-twice", "input-scale", "batch-of-one"),
@@ -65,7 +65,7 @@ def check(job: Job, *, ignore: Collection[str] = (), seconds: float = 30, quiet:
         plan = trial.run.plan
         train, *valids = (Sample(feed, seconds / 15) for feed in (plan.train, *plan.valid.values()))
         for finding in (
-            *loader_findings(trial.run),
+            *loader_findings(plan.train, plan.valid.values(), trial.model),
             *(each for _ in trial.phases() for each in _schedule_findings(trial)),
             *data_findings(train, valids),
         ):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from treadle.core.batch import fields_of, leaves_of
 from treadle.core.digests import digest
-from treadle.data.twins import arguments_of
+from treadle.data.sources.clone import arguments_of
 from treadle.diagnose.origins import shared_origins
 from treadle.diagnose.samples import MOST_EXAMPLES, Sample
 from treadle.training.mistakes.finding import Finding

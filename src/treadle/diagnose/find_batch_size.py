@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from treadle.core.errors import ConfigError, whole_number
-from treadle.data.fetch import Counted
-from treadle.data.twins import arguments_of, has_twin, twin
+from treadle.data.readers.fetch import Counted
+from treadle.data.sources.clone import arguments_of, can_clone, clone_loader
 from treadle.data.workers.machine import usable_memory
 from treadle.diagnose.report import Report, columns, entry
 from treadle.diagnose.samples import Sample
 from treadle.diagnose.timing import Stepping, clock, endless
 from treadle.diagnose.trial import Trial, on_loan, synchronize
 from treadle.training.job import Job
-from treadle.training.memory import divided, is_out_of_memory
+from treadle.training.step.memory import divided, is_out_of_memory
 
 _TIMED, _SLOW = 0.3, 10.0  # seconds: to time a size for, and of a step after which no larger one is tried
 _HOST_MARGIN = 3  # a step's peak, over what its forward pass keeps for the backward one
@@ -61,7 +61,7 @@ def find_batch_size(job: Job, *, most: int = 65_536, quiet: bool = False) -> Bat
     """Make steps on batches of doubling size, up to `most`, and then narrow down where memory runs out."""
     most = whole_number("most", most)
     with on_loan(job, "find_batch_size") as trial:
-        given = arguments_of(job.train) if has_twin(job.train) else {}
+        given = arguments_of(job.train) if can_clone(job.train) else {}
         if given.get("batch_size") is None or given["batch_sampler"] is not None:
             raise ConfigError("find_batch_size needs a Loader or a DataLoader with a batch_size, which it can change.")
         search = _Search(trial, given["batch_size"])
@@ -130,7 +130,7 @@ class _Search:
         batches = (
             self._sample.read(self._sample.drawn(size), size)
             if is_indexed
-            else endless(twin(data, batch_size=size, drop_last=False))
+            else endless(clone_loader(data, batch_size=size, drop_last=False))
         )
         with contextlib.closing(batches):
             return next(batches)

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from treadle.core.batch import has_rows, map_tensors
 from treadle.core.modules import sparse_parts
-from treadle.core.seeds import Stream, reseed
-from treadle.data.fetch import Counted
+from treadle.core.seeds import RngStream, reseed
+from treadle.data.readers.fetch import Counted
 from treadle.diagnose.samples import Sample
 from treadle.diagnose.trial import Trial, set_rates
 from treadle.training.mistakes.finding import Finding, some
-from treadle.training.mistakes.lookout import Lookout
-from treadle.training.optimizers import parameters_of
-from treadle.training.update import Update
+from treadle.training.mistakes.inspector import StepInspector
+from treadle.training.step.optimizers import parameters_of
+from treadle.training.step.train_step import TrainStep
 
 Verdict = Literal["pass", "fail", "unclear", "skipped"]
 
@@ -222,14 +222,14 @@ class Ladder:
         descent.apart = self._apart(update, item)
         return descent
 
-    def _apart(self, update: Update, item: Counted) -> float | None:
+    def _apart(self, update: TrainStep, item: Counted) -> float | None:
         """A model that ignores its input lowers the loss too, by learning the mean. Then this is 0."""
-        lookout = Lookout(self.trial.learner, lambda _: None, intrude=True)
-        reseed(self.trial.run.seeds.run, Stream.STEP, 0, 0)
-        with lookout.watching(update.objective, item):  # with gradients, which the step itself may take
+        inspector = StepInspector(self.trial.learner, lambda _: None, intrude=True)
+        reseed(self.trial.run.seeds.run, RngStream.STEP, 0, 0)
+        with inspector.watching(update.objective, item):  # with gradients, which the step itself may take
             whole = update.objective(self.trial.model, *item)[0].loss
         with torch.no_grad():
-            for function, preds, targets, options in lookout.calls:
+            for function, preds, targets, options in inspector.calls:
                 if not (preds.ndim and targets.ndim and len(preds) == len(targets)) or (targets == targets[:1]).all():
                     continue
                 with update.objective.precision():
@@ -253,13 +253,13 @@ class Ladder:
     def _counts(self, item: Counted) -> bool:
         return self.trial.objective()(self.trial.model, *item)[1] > 0
 
-    def _warmed_step(self, update: Update, window: Sequence[Counted], step: int, draw: int) -> float:
+    def _warmed_step(self, update: TrainStep, window: Sequence[Counted], step: int, draw: int) -> float:
         """At the schedule's peak, after a short warm-up if it has one."""
         share = min((step + 1) / _WARM_UP, 1)
         set_rates(update.optimizer, [a + share * (b - a) for a, b in zip(self._first_rates, self._rates, strict=True)])
         return self._step(update, window, draw)
 
-    def _step(self, update: Update, window: Sequence[Counted], draw: int) -> float:
+    def _step(self, update: TrainStep, window: Sequence[Counted], draw: int) -> float:
         loss = self.trial.step(update, window, draw)
         self._connected |= {name for name, parameter in self._idle.items() if parameter.grad is not None}
         self._idle = {name: parameter for name, parameter in self._idle.items() if not _has_gradient(parameter)}
@@ -284,12 +284,12 @@ class Ladder:
 
     def _never_reached(self, names: list[str]) -> list[str]:
         """Some heads and experts serve few examples, so more batches are tried for them."""
-        lookout, objective = Lookout(self.trial.learner, lambda _: None, intrude=True), self.trial.objective()
+        inspector, objective = StepInspector(self.trial.learner, lambda _: None, intrude=True), self.trial.objective()
         deadline = time.perf_counter() + self.seconds / 6
         for item in self.train.batches() if names else ():
-            with lookout.watching(objective, item):
+            with inspector.watching(objective, item):
                 objective(self.trial.model, *item)
-            names = [name for name in names if id(self._idle[name]) not in lookout.reached]
+            names = [name for name in names if id(self._idle[name]) not in inspector.reached]
             if not names or time.perf_counter() > deadline:
                 break
         return names

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 from treadle.core.digests import digest
-from treadle.data.arrays import Arrays, arrays_of
-from treadle.data.files.images import ImageFolder
-from treadle.data.files.lines import Lines
-from treadle.data.files.packed import Packed
+from treadle.data.datasets.arrays import Arrays, arrays_of
+from treadle.data.datasets.images.folder import ImageFolder
+from treadle.data.datasets.lines import Lines
+from treadle.data.datasets.packs.packed import Packed
 from treadle.data.fingerprint import length_of, spread
 from treadle.diagnose.samples import Sample
 from treadle.training.mistakes.finding import Finding

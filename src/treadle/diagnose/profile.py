@@ -10,15 +10,15 @@ import torch
 
 from treadle.core.batch import map_tensors, pinned
 from treadle.core.errors import ConfigError, real_number
-from treadle.data.fetch import Counted
-from treadle.data.twins import workers_of
+from treadle.data.readers.fetch import Counted
+from treadle.data.sources.clone import workers_of
 from treadle.diagnose.remedies import Remedies, Remedy
 from treadle.diagnose.report import Report, columns, entry
 from treadle.diagnose.timing import Stepping, Timed, clock, endless, like, load_parts, model_alone, pace_of, step_parts
 from treadle.diagnose.trial import on_loan
 from treadle.runs.progress import rounded
+from treadle.training.hooks.data_wait import STARVED
 from treadle.training.job import Job
-from treadle.training.starvation import STARVED
 
 _CACHED, _TRACED = 8, 5  # batches, and steps
 _MEASUREMENTS = 8

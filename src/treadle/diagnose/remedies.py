@@ -22,10 +22,10 @@ from treadle.core.batch import leaves_of
 from treadle.core.digests import digest
 from treadle.core.errors import TreadleError
 from treadle.data.augment import RandomCrop, RandomFlip
-from treadle.data.fetch import Counted
-from treadle.data.files.packing import pack
+from treadle.data.datasets.packs.packing import pack
 from treadle.data.loader import Loader
-from treadle.data.twins import arguments_of, has_twin, is_indexed, relies_on_workers, twin, workers_of
+from treadle.data.readers.fetch import Counted
+from treadle.data.sources.clone import arguments_of, can_clone, clone_loader, is_indexed, relies_on_workers, workers_of
 from treadle.data.workers.machine import usable_cores
 from treadle.diagnose.samples import Sample
 from treadle.diagnose.timing import Pace, Stepping, Timed, clock, like, pace_of, step_parts
@@ -65,7 +65,7 @@ class Remedies:
 
     def ranked(self) -> list[Remedy]:
         found = list(self._fused())
-        if has_twin(self.data):
+        if can_clone(self.data):
             found += [*self._persistent(), *self._pinned()]
             step = self.pace.period - self.pace.waited
             if self._before() > _WORTH_IT * step:  # by waiting, or by starting workers
@@ -99,7 +99,7 @@ class Remedies:
 
     def _own_loader(self) -> Iterator[Remedy]:
         if not isinstance(self.data, Loader):
-            speedup = self._speedup(twin(self.data), self._batches())
+            speedup = self._speedup(clone_loader(self.data), self._batches())
             yield Remedy("loader", speedup, True, "Use treadle.Loader in place of DataLoader, with the same arguments.")
 
     def _less_reading(self) -> Iterator[Remedy]:
@@ -136,7 +136,7 @@ class Remedies:
                 on_error=arguments_of(self.data).get("on_error", "raise"),
                 progress=False,
             )
-            speedup = self._speedup(twin(self.data, dataset=packed, num_workers=0, **order), None)
+            speedup = self._speedup(clone_loader(self.data, dataset=packed, num_workers=0, **order), None)
             yield Remedy("packing", speedup, True, "Read each example once, with treadle.data.pack(dataset, path).")
 
     def _fused(self) -> Iterator[Remedy]:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from treadle.core.batch import has_rows, map_tensors
-from treadle.data.arrays import whole_batches
-from treadle.data.feed import Feed, feed_for
-from treadle.data.fetch import Batches, is_something
+from treadle.data.datasets.arrays import whole_batches
 from treadle.data.loader import Loader
-from treadle.data.twins import arguments_of, has_twin, is_indexed, relies_on_workers, twin
+from treadle.data.readers.fetch import Batches, is_something
+from treadle.data.sources.clone import arguments_of, can_clone, clone_loader, is_indexed, relies_on_workers
+from treadle.data.sources.source import BatchSource, source_for
 
 MOST_EXAMPLES = 2048
 
@@ -24,10 +24,10 @@ _MOST_KEYS = 2**20  # to draw from, of those that a sampler gives
 class Sample:
     """Draws on one of the job's sources of batches. What is read by index is drawn from all over it."""
 
-    def __init__(self, feed: Feed, seconds: float = 2.0) -> None:
+    def __init__(self, feed: BatchSource, seconds: float = 2.0) -> None:
         self.feed, self.data, self.name, self.seconds = feed, feed.data, feed.name, seconds
         self.is_indexed = is_indexed(self.data)
-        self._given = arguments_of(self.data) if has_twin(self.data) else {}
+        self._given = arguments_of(self.data) if can_clone(self.data) else {}
         self.keys: Sequence[Any] = self._keys() if self.is_indexed else ()  # of an epoch, or of its beginning
         is_arrays = self.is_indexed and whole_batches(self.data.dataset) is not None
         self.most = _MOST_FROM_ARRAYS if is_arrays else MOST_EXAMPLES
@@ -68,10 +68,12 @@ class Sample:
     def _reader(self, **changes: Any) -> Loader:
         """In this process, unless the dataset may rely on a worker_init_fn."""
         workers = int(relies_on_workers(self.data))
-        return twin(self.data, num_workers=workers, persistent_workers=False, pin_memory=False, timeout=0, **changes)
+        return clone_loader(
+            self.data, num_workers=workers, persistent_workers=False, pin_memory=False, timeout=0, **changes
+        )
 
     def _limited(self, data: Any, seed: int) -> Batches:
-        feed, examples, spent = feed_for(data, self.name), 0, 0.0
+        feed, examples, spent = source_for(data, self.name), 0, 0.0
         with contextlib.closing(feed.epoch(feed.seed_or(0) ^ seed)) as batches:
             asked = time.perf_counter()
             for item in filter(is_something, batches):

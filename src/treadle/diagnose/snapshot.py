@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Dataset
 
 from treadle.core.digests import digest
-from treadle.data.iterated import has_state
 from treadle.data.loader import Loader
-from treadle.data.order import samplers_within
-from treadle.data.twins import has_twin
+from treadle.data.readers.iterable import has_state
+from treadle.data.readers.order import samplers_within
+from treadle.data.sources.clone import can_clone
 
 
 class Snapshot:
@@ -89,7 +89,7 @@ def data_kept(sources: Iterable[Any]) -> Iterator[None]:
 def _parts_of(data: Any, above: tuple[int, ...] = ()) -> Iterator[Any]:
     if not isinstance(data, Loader):  # only its twins are read
         yield data
-    if has_twin(data):
+    if can_clone(data):
         yield from samplers_within(data.sampler if data.batch_sampler is None else data.batch_sampler)
         yield from _parts_of(data.dataset)
     elif isinstance(data, Dataset):

@@ -13,15 +13,15 @@ from torch.overrides import TorchFunctionMode
 from treadle.core.batch import leaves_of
 from treadle.core.errors import ConfigError
 from treadle.core.modules import eval_mode
-from treadle.data.fetch import Counted
+from treadle.data.readers.fetch import Counted
 from treadle.diagnose.samples import Sample
 from treadle.diagnose.trial import Trial
-from treadle.training.losses import settings_of
 from treadle.training.mistakes.finding import Finding
-from treadle.training.mistakes.lookout import Lookout, non_finite_field, non_finite_input
+from treadle.training.mistakes.inspector import StepInspector, non_finite_field, non_finite_input
 from treadle.training.mistakes.loss_calls import LossCall, labels_out_of_range
-from treadle.training.objective import LossObjective, Objective
-from treadle.training.optimizers import parameters_of
+from treadle.training.step.forward import Forward, LossForward
+from treadle.training.step.losses import settings_of
+from treadle.training.step.optimizers import parameters_of
 
 Found = Callable[[Finding], None]
 
@@ -45,16 +45,16 @@ def look_at_steps(trial: Trial, train: Sample, valids: Sequence[Sample], found: 
         if finding.code == "label-range":  # on a GPU, meeting it would spoil the process for good
             raise CannotStep
 
-    lookout, objective = Lookout(trial.learner, note, intrude=True), trial.objective()
+    inspector, objective = StepInspector(trial.learner, note, intrude=True), trial.objective()
     call, field = None, ""
     try:
         for item in itertools.islice(train.batches(), _PASSES):
-            with lookout.watching(objective, item):
+            with inspector.watching(objective, item):
                 output, count = objective(trial.model, *item)
             if count and (output.loss is None or not output.loss.requires_grad):
                 found(Finding("no-gradient", _DETACHED))
                 raise CannotStep
-            call, field = (call, field) if call else _call_on_targets(lookout.calls, item[0])
+            call, field = (call, field) if call else _call_on_targets(inspector.calls, item[0])
     except ValueError as error:  # as binary cross-entropy raises for two shapes, and BatchNorm for one example
         if any(each.code == "shape-broadcast" for each in explained) or "BatchNorm" in str(error):
             raise CannotStep from error
@@ -64,8 +64,8 @@ def look_at_steps(trial: Trial, train: Sample, valids: Sequence[Sample], found: 
             found(non_finite_input(spoilt))
             raise CannotStep from error
         raise
-    lookout.look_for_strays()
-    _look_at_evaluation(trial, valids, train, found, lookout.scale)
+    inspector.look_for_strays()
+    _look_at_evaluation(trial, valids, train, found, inspector.scale)
     for sample in (*valids, train):
         for finding in _bad_values(trial, sample, call, field, evaluating=sample is not train):
             found(finding)
@@ -120,7 +120,7 @@ def _is_harmful(trial: Trial, item: Counted, evaluating: bool) -> bool:
 
 def _look_at_evaluation(trial: Trial, valids: Sequence[Sample], train: Sample, found: Found, scale: float) -> None:
     objective = trial.objective(evaluating=True)
-    lookout = Lookout(trial.learner, lambda each: _in_evaluation(each, found), intrude=True)
+    inspector = StepInspector(trial.learner, lambda each: _in_evaluation(each, found), intrude=True)
     # Without a validation set, the step may never have been meant for eval mode.
     tolerated = (
         (CannotStep,) if valids else (CannotStep, TypeError, AttributeError, LookupError, RuntimeError, ConfigError)
@@ -128,10 +128,10 @@ def _look_at_evaluation(trial: Trial, valids: Sequence[Sample], train: Sample, f
     for sample in valids or [train]:
         with contextlib.suppress(*tolerated), eval_mode(*trial.learner.modules.values()), torch.no_grad():
             item, draws = next(sample.batches()), _Draws(trial.model, objective)
-            with lookout.watching(objective, item), draws:
+            with inspector.watching(objective, item), draws:
                 objective(trial.model, *item)
-            if valids and scale and lookout.scale and not 1 / _OTHER_SCALE < lookout.scale / scale < _OTHER_SCALE:
-                sizes = f"about {lookout.scale:.2g} in {sample.name}, and {scale:.2g} in train"
+            if valids and scale and inspector.scale and not 1 / _OTHER_SCALE < inspector.scale / scale < _OTHER_SCALE:
+                sizes = f"about {inspector.scale:.2g} in {sample.name}, and {scale:.2g} in train"
                 found(Finding("input-scale", f"the first layer's inputs are {sizes}. Scale both sets in the same way."))
             if draws.culprit:
                 found(
@@ -154,11 +154,11 @@ def _in_evaluation(finding: Finding, found: Found) -> None:
 class _Draws(TorchFunctionMode):
     """Notes dropout. Other draws count only under a loss of torch's, as generative models sample by design."""
 
-    def __init__(self, model: torch.nn.Module, objective: Objective) -> None:
+    def __init__(self, model: torch.nn.Module, objective: Forward) -> None:
         super().__init__()
         self.culprit: str | None = None
         self._model, self._is_inside = model, False
-        is_supervised = isinstance(objective, LossObjective) and settings_of(objective.function)
+        is_supervised = isinstance(objective, LossForward) and settings_of(objective.function)
         self._suspect = _COINS | _DRAWS if is_supervised else _COINS
 
     def __enter__(self) -> "_Draws":

@@ -14,16 +14,16 @@ from torch.utils.data import DataLoader
 
 from treadle.core.batch import to_device
 from treadle.core.errors import DataError
-from treadle.data.feed import feed_for
-from treadle.data.fetch import Batches, Counted, is_something
 from treadle.data.loader import Loader
-from treadle.data.twins import arguments_of, has_twin, relies_on_workers, twin, workers_of
+from treadle.data.readers.fetch import Batches, Counted, is_something
+from treadle.data.sources.clone import arguments_of, can_clone, clone_loader, relies_on_workers, workers_of
+from treadle.data.sources.source import source_for
 from treadle.data.workers.machine import busy_times
 from treadle.diagnose.trial import Trial, set_rates, synchronize
 from treadle.runs.usage import worker_processes
-from treadle.training.ema import Average
-from treadle.training.objective import Output
-from treadle.training.update import Skip, Update
+from treadle.training.step.ema import WeightAverage
+from treadle.training.step.forward import Output
+from treadle.training.step.train_step import Skip, TrainStep
 
 clock = time.perf_counter
 
@@ -45,11 +45,11 @@ class Pace:
         return self.period + (self.startup / batches if batches else 0)
 
 
-def hold_still(trial: Trial, update: Update, *, averages: bool = True) -> None:
+def hold_still(trial: Trial, update: TrainStep, *, averages: bool = True) -> None:
     """Give an update all the work of the job's own, but a rate of 0: overfitting would change what it costs."""
     set_rates(update.optimizer, [0.0] * len(update.optimizer.param_groups))
     if averages and (average := trial.learner.update.average) is not None:
-        update.average = Average(trial.model, average.decay)
+        update.average = WeightAverage(trial.model, average.decay)
         update.average.start()
 
 
@@ -69,10 +69,10 @@ class Stepping:
             window, self._window, self._steps = self._window, [], self._steps + 1
             self.step(window, self.due(self._steps))
 
-    def due(self, step: int) -> list[Update]:
+    def due(self, step: int) -> list[TrainStep]:
         return [each for each in self.updates if step % each.every == 0]
 
-    def step(self, window: Sequence[Counted], due: Sequence[Update]) -> None:
+    def step(self, window: Sequence[Counted], due: Sequence[TrainStep]) -> None:
         for update in due:
             with update.others_resting():
                 update(window, self._steps + 1, (self.trial.run.seeds.run, 0, range(len(window))))
@@ -102,7 +102,7 @@ def pace_of(data: Any, stepping: Stepping | None, seconds: float) -> Pace:
 
     Each worker's first batch of an epoch is start-up. Workers deliver in rounds, so whole rounds are timed.
     """
-    feed, workers, starts = feed_for(data, "train"), workers_of(data), list[float]()
+    feed, workers, starts = source_for(data, "train"), workers_of(data), list[float]()
     size = 1 if stepping is None else stepping.trial.learner.accumulate
     pin = stepping is not None and stepping.trial.device.type == "cuda"
     is_short = feed.length is not None and feed.length < 2 * workers + 2  # so that start-up cannot be told apart
@@ -137,7 +137,7 @@ def pace_of(data: Any, stepping: Stepping | None, seconds: float) -> Pace:
     return Pace(period, waited / count, startup, examples / count)
 
 
-class Timed(Update):
+class Timed(TrainStep):
     """An update that waits for the device between its parts, and adds up the seconds of each."""
 
     def time(self, window: Sequence[Counted], device: torch.device) -> dict[str, float]:
@@ -200,7 +200,7 @@ def load_parts(data: Any, seconds: float) -> tuple[dict[str, float], float]:
     except DataError:
         if not relies_on_workers(data):
             raise
-    return _load_in_a_worker(twin(data, num_workers=1, persistent_workers=True, pin_memory=False), seconds)
+    return _load_in_a_worker(clone_loader(data, num_workers=1, persistent_workers=True, pin_memory=False), seconds)
 
 
 def _load_in_a_worker(data: Loader, seconds: float) -> tuple[dict[str, float], float]:
@@ -225,9 +225,9 @@ def _taken(batches: Batches, seconds: float) -> tuple[int, float]:
 
 def _load_parts_here(data: Any, seconds: float) -> tuple[dict[str, float], float]:
     watches: dict[str, _Stopwatch] = {}
-    if has_twin(data):
+    if can_clone(data):
         given = arguments_of(data)
-        reader = twin(data, num_workers=0, pin_memory=False)
+        reader = clone_loader(data, num_workers=0, pin_memory=False)
         # Arrays that are read a whole batch at a time are never collated.
         is_whole = isinstance(data, Loader) and reader._fetcher._gather is not None
         functions = {
@@ -235,7 +235,7 @@ def _load_parts_here(data: Any, seconds: float) -> tuple[dict[str, float], float
             "batch_transform": given.get("batch_transform"),
         }
         watches = {name: _Stopwatch(function) for name, function in functions.items() if function is not None}
-        data = twin(data, num_workers=0, pin_memory=False, **watches)
+        data = clone_loader(data, num_workers=0, pin_memory=False, **watches)
     with contextlib.closing(endless(data)) as batches:
         next(batches)
         for watch in watches.values():
@@ -249,7 +249,7 @@ def _load_parts_here(data: Any, seconds: float) -> tuple[dict[str, float], float
 
 def endless(data: Any) -> Batches:
     """Batches, epoch after epoch."""
-    feed = feed_for(data, "train")
+    feed = source_for(data, "train")
     with contextlib.closing(feed), closing_workers(data):
         for epoch in itertools.count():
             feed.open(feed.seed_or(0), epoch)
@@ -260,7 +260,7 @@ def endless(data: Any) -> Batches:
 def like(data: Any, **changes: Any) -> Any:
     """Data of the same class that can be read in place of the job's, with some of its arguments changed."""
     if isinstance(data, Loader):
-        return twin(data, **changes)
+        return clone_loader(data, **changes)
     if not isinstance(data, DataLoader):
         return data
     stock = copy.copy(data)

@@ -15,20 +15,20 @@ from torch import nn
 from treadle.core.errors import ConfigError, NonFiniteError, notes_to
 from treadle.core.ranks import ranks
 from treadle.core.seeds import preserved_generators
-from treadle.data.fetch import Counted
-from treadle.data.holdings import holdings_of, kept, parts_of
+from treadle.data.readers.fetch import Counted
+from treadle.data.readers.resources import kept, parts_of, resources_of
 from treadle.diagnose.snapshot import Snapshot, data_kept, modules_kept
+from treadle.training.checkpointing.run_state import Run
+from treadle.training.config import FitConfig
 from treadle.training.job import Job
-from treadle.training.means import Means
 from treadle.training.mistakes.rates import coming_rates
-from treadle.training.objective import Objective
-from treadle.training.optimizers import copy_of
-from treadle.training.plan import Plan
-from treadle.training.run import Run
+from treadle.training.step.forward import Forward
+from treadle.training.step.means import Means
+from treadle.training.step.optimizers import copy_of
+from treadle.training.step.train_step import Skip, TrainStep
 from treadle.training.trainer import Trainer
-from treadle.training.update import Skip, Update
 
-U = TypeVar("U", bound=Update)
+U = TypeVar("U", bound=TrainStep)
 
 _LONGEST_WARM_UP = 20_000
 _OVERFLOWS = 30  # fp16 halves its scale at each
@@ -50,14 +50,14 @@ class Trial:
         self._snapshot.restore()
         self.learner.enter_training_mode()
 
-    def objective(self, *, evaluating: bool = False) -> Objective:
+    def objective(self, *, evaluating: bool = False) -> Forward:
         objective: Any = copy.copy(self.learner.evaluator.objective if evaluating else self.own.objective)
         if hasattr(objective, "loss"):  # which warns only once
             objective.loss = copy.copy(objective.loss)
         return objective  # type: ignore[no-any-return]
 
-    def update(self, optimizer: torch.optim.Optimizer | None = None) -> Update:
-        return self.update_of(Update, optimizer)
+    def update(self, optimizer: torch.optim.Optimizer | None = None) -> TrainStep:
+        return self.update_of(TrainStep, optimizer)
 
     def update_of(self, kind: type[U], optimizer: torch.optim.Optimizer | None = None) -> U:
         own = self.own
@@ -67,7 +67,7 @@ class Trial:
         update.every, update.others = own.every, own.others
         return update
 
-    def phases(self) -> Iterator[Update]:
+    def phases(self) -> Iterator[TrainStep]:
         """Put each phase on trial in turn."""
         try:
             for self.own in self.learner.update.parts:  # noqa: B020
@@ -89,7 +89,7 @@ class Trial:
             peak = rates
         return first, peak
 
-    def step(self, update: Update, window: Sequence[Counted], draw: int) -> float:
+    def step(self, update: TrainStep, window: Sequence[Counted], draw: int) -> float:
         """Make a step, with the random draws of batch number `draw`. Returns its loss, or NaN if it made none."""
         key = (self.run.seeds.run, 0, range(draw * len(window), (draw + 1) * len(window)))
         try:
@@ -124,7 +124,7 @@ def on_loan(job: Job, tool: str) -> Iterator[Trial]:
     try:
         with (
             preserved_generators(),
-            kept(holdings_of(learner.modules | steps | sources).generators),
+            kept(resources_of(learner.modules | steps | sources).generators),
             data_kept(sources.values()),
             modules_kept([*learner.modules.values(), *_modules_in(steps)]) as snapshot,
             notes_to(lambda _: None),
@@ -155,13 +155,13 @@ def check_job(job: object, tool: str) -> None:
         raise ConfigError(f"{tool} cannot run during fit, or on several ranks. Call it beforehand, in one process.")
 
 
-def plan_of(job: Job) -> Plan:
+def plan_of(job: Job) -> FitConfig:
     """The job's own plan. If its length is left for `fit` to say, one epoch stands in."""
     parameters = inspect.signature(Trainer.fit).parameters.values()
     options = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY} | job.options
     if options["epochs"] is None and options["steps"] is None:
         options["epochs"] = 1
-    return Plan(job.train, job.valid, **options)
+    return FitConfig(job.train, job.valid, **options)
 
 
 def set_rates(optimizer: torch.optim.Optimizer, rates: Sequence[float]) -> None:

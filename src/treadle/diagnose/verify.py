@@ -12,8 +12,8 @@ from typing import Any
 from treadle.core.errors import TreadleError, whole_number
 from treadle.diagnose.causes import AGAIN, RESUMED, WORKERS, Difference, cause_of
 from treadle.diagnose.fresh import Starter, recipe_of
+from treadle.diagnose.recording import Event, Order, Record, run
 from treadle.diagnose.report import Report, entry
-from treadle.diagnose.stretch import Event, Order, Record, run
 from treadle.training.recipe import Build
 
 

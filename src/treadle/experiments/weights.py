@@ -7,11 +7,12 @@ from typing import Any, Literal, TypeVar
 from torch import Tensor, nn
 
 from treadle.core.errors import CheckpointError, ConfigError, missing_extra, one_of, warn
-from treadle.core.modules import bare_state, load_bare_state
+from treadle.core.modules import bare_state
 from treadle.runs.checkpoint import DamagedFile, read_checkpoint
 from treadle.runs.directory import RunDirectory
 from treadle.runs.files import replacing
 from treadle.runs.stored import read_run
+from treadle.training.weights import load_bare_state
 
 M = TypeVar("M", bound=nn.Module)
 Which = Literal["best", "last"] | None

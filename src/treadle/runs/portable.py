@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.core.errors import CheckpointError
-from treadle.core.shards import is_sharded
+from treadle.distributed.sharding import is_sharded
 
 _AS_THEY_ARE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 

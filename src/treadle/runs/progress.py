@@ -49,7 +49,7 @@ class Silence(Progress):
         pass
 
 
-class Lines(Progress):
+class PlainProgress(Progress):
     """A line for each row of the history, and one now and then between them."""
 
     interval = 15.0
@@ -92,7 +92,7 @@ class Lines(Progress):
         return parts
 
 
-class Bar(Lines):
+class Bar(PlainProgress):
     """A live bar, below a table of the rows. It is drawn from the loop: a thread would not be safe to fork."""
 
     interval = 0.2
@@ -140,7 +140,7 @@ class Bar(Lines):
             self._live.stop()
 
 
-class Notebook(Lines):
+class Notebook(PlainProgress):
     """The rows as lines, below a bar that a Jupyter cell redraws in place."""
 
     interval = 0.5
@@ -173,7 +173,7 @@ def progress_for(wanted: bool, rank: int = 0) -> Progress:
         return Progress()
     if hasattr(getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)(), "kernel"):
         return Notebook()
-    return Bar() if _shows(sys.stdout) and os.environ.get("TERM") != "dumb" else Lines()
+    return Bar() if _shows(sys.stdout) and os.environ.get("TERM") != "dumb" else PlainProgress()
 
 
 def duration(seconds: float) -> str:

@@ -14,15 +14,15 @@ from torch import nn
 from treadle.core.batch import count_examples
 from treadle.core.device import choose_device, device_of
 from treadle.core.errors import DataError, whole_number
-from treadle.data.feed import check_batches, counted
-from treadle.data.fetch import Counted
 from treadle.data.loader import why_empty
+from treadle.data.readers.fetch import Counted
+from treadle.data.sources.source import check_batches, counted
 from treadle.runs.history import History, add_row
-from treadle.training.best import Best, BestTracker
-from treadle.training.evaluation import Evaluator
-from treadle.training.learner import Learner, modules_of, move
-from treadle.training.meter import Meter, Stretch
-from treadle.training.objective import LossFunction, LossObjective
+from treadle.training.evaluation.best import Best, BestTracker
+from treadle.training.evaluation.evaluator import Evaluator
+from treadle.training.state import TrainState, modules_of, move
+from treadle.training.step.forward import LossForward, LossFunction
+from treadle.training.step.meter import IntervalStats, Meter
 
 Device = str | torch.device | None
 
@@ -55,7 +55,7 @@ def evaluate(model: nn.Module, loader: Iterable[Any], loss_fn: LossFunction, dev
     """The mean loss over the examples, in eval mode and without gradients."""
     modules = list(modules_of(model, loss_fn).values())
     where = _device(model, device)
-    evaluator = Evaluator(modules, LossObjective(loss_fn, where))
+    evaluator = Evaluator(modules, LossForward(loss_fn, where))
     for module in modules:
         move(module, where)
     return evaluator.evaluate(_batches(loader, "loader"))["loss"]
@@ -87,7 +87,7 @@ def train_model(
     return history
 
 
-def _train(learner: Learner, batches: Iterable[Counted], step: int = 0) -> tuple[Stretch, int]:
+def _train(learner: TrainState, batches: Iterable[Counted], step: int = 0) -> tuple[IntervalStats, int]:
     """Make an update on each batch. Returns what was measured, and the step reached."""
     meter = Meter(learner.update)
     asked = time.perf_counter()
@@ -102,15 +102,15 @@ def _train(learner: Learner, batches: Iterable[Counted], step: int = 0) -> tuple
     return meter.row, step
 
 
-def _mean_loss(stretch: Stretch) -> float:
+def _mean_loss(stretch: IntervalStats) -> float:
     if "loss" not in (means := stretch.means.values()):
         raise DataError("every target of the epoch is ignored, so nothing is learnt. Check ignore_index.")
     return means["loss"]
 
 
-def _learner(model: nn.Module, loss_fn: LossFunction, optimizer: torch.optim.Optimizer, device: Device) -> Learner:
+def _learner(model: nn.Module, loss_fn: LossFunction, optimizer: torch.optim.Optimizer, device: Device) -> TrainState:
     modules_of(model, loss_fn)  # refuses what is no model, before its device is asked for
-    learner = Learner(model, optimizer, loss_fn, device=_device(model, device))
+    learner = TrainState(model, optimizer, loss_fn, device=_device(model, device))
     learner.enter_training_mode()
     return learner
 

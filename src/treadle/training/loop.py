@@ -8,23 +8,23 @@ from typing import Any
 
 from treadle.core.errors import DataError, NonFiniteError, warn
 from treadle.core.modules import modes_of, set_modes, unwrapped
-from treadle.core.shards import sharded_parts
-from treadle.data.fetch import Counted
+from treadle.data.readers.fetch import Counted
+from treadle.distributed.sharding import sharded_parts
 from treadle.runs.history import add_row
 from treadle.runs.logger import Loggers, Start
 from treadle.runs.progress import Progress, duration
 from treadle.runs.signals import Interrupted, Signals
 from treadle.runs.usage import Usage
-from treadle.training.best import score_in
-from treadle.training.keeper import Keeper
-from treadle.training.memory import advise_on_memory
-from treadle.training.meter import Stretch
+from treadle.training.checkpointing.checkpointer import Checkpointer
+from treadle.training.checkpointing.run_state import Run
+from treadle.training.evaluation.best import score_in
+from treadle.training.hooks.data_wait import Starvation
+from treadle.training.hooks.stop_requests import StopRequests
+from treadle.training.hooks.validation import Validation
 from treadle.training.mistakes.first_step import watched_update
-from treadle.training.requests import Requests
-from treadle.training.run import Run
-from treadle.training.starvation import Starvation
-from treadle.training.update import MOST_IDLE, Key, Skip
-from treadle.training.validation import Validation
+from treadle.training.step.memory import advise_on_memory
+from treadle.training.step.meter import IntervalStats
+from treadle.training.step.train_step import MOST_IDLE, Key, Skip
 
 _MOST_UNREAD = 1000  # steps whose losses may wait on the device
 
@@ -36,10 +36,10 @@ class Loop:
     validation that was cut short, and repeats none that was done.
     """
 
-    def __init__(self, run: Run, keeper: Keeper, progress: Progress, signals: Signals) -> None:
+    def __init__(self, run: Run, keeper: Checkpointer, progress: Progress, signals: Signals) -> None:
         self.run, self.keeper, self.progress, self.ranks = run, keeper, progress, run.learner.ranks
         self.plan, self.at, self.update, self.meter = run.plan, run.position, run.learner.update, run.meter
-        self.requests = Requests(signals, keeper, self.ranks)
+        self.requests = StopRequests(signals, keeper, self.ranks)
         self._seed = run.seeds.staged(run.seeds.run)
         self._pin = run.learner.device.type == "cuda"
         self._last_skip: Skip | None = None
@@ -175,7 +175,7 @@ class Loop:
         line = self._measured(self.meter.line, validation.scores if validation else {}) | self._usage.read()
         row = self._add_row(validation, is_scheduled) if validation else None
         self.keeper.log(line)
-        self._shown, self.meter.line = line, Stretch()
+        self._shown, self.meter.line = line, IntervalStats()
         self._loggers.send(line)
         if is_log_point:
             self._call("on_log", line)
@@ -205,7 +205,7 @@ class Loop:
     def _add_row(self, validation: Validation, is_scheduled: bool) -> dict[str, Any]:
         """A row that only closes the run moves neither patience nor the rate, in case the run is extended."""
         run = self.run
-        row, self.meter.row = self._measured(self.meter.row, validation.scores), Stretch()
+        row, self.meter.row = self._measured(self.meter.row, validation.scores), IntervalStats()
         add_row(run.history, row)
         with self.meter.paused():
             is_best = run.tracker is not None and run.tracker.observe(row, run.learner.weights, counts=is_scheduled)
@@ -294,7 +294,7 @@ class Loop:
         trained = {name: value for name, value in self._shown.items() if not name.startswith("valid_")}
         self.progress.show(trained | self._place())
 
-    def _measured(self, stretch: Stretch, scores: dict[str, float]) -> dict[str, Any]:
+    def _measured(self, stretch: IntervalStats, scores: dict[str, float]) -> dict[str, Any]:
         record = (
             self._place() | stretch.losses(self.run.loss_columns()) | scores | {"lr": self.update.lr} | stretch.pace()
         )
@@ -312,4 +312,4 @@ class Loop:
         if self.run.callbacks.hooks[hook]:
             for part in self._sharded:  # in case it ran the model
                 part.reshard()
-            self.ranks.meet()  # one of them may have asked to stop
+            self.ranks.all_gather()  # one of them may have asked to stop

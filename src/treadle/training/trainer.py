@@ -12,24 +12,24 @@ from torch import nn
 from treadle.core.errors import ConfigError, notes_to
 from treadle.core.ranks import ranks
 from treadle.core.seeds import declared_seed, preserved_generators
-from treadle.data.divided import divided
 from treadle.data.encoding import Encoding, check_agreement
-from treadle.data.feed import check_batches, feed_for, for_prediction
-from treadle.data.fetch import Counted
+from treadle.data.readers.fetch import Counted
+from treadle.data.sources.shard import shard_source
+from treadle.data.sources.source import check_batches, for_prediction, source_for
 from treadle.runs.history import History
 from treadle.runs.progress import progress_for
 from treadle.runs.signals import Signals
-from treadle.training.analysis import Analysis
-from treadle.training.best import Best
-from treadle.training.callbacks import Callbacks
-from treadle.training.description import initial_settings, remember_settings
-from treadle.training.keeper import keeper_for
-from treadle.training.learner import Learner
+from treadle.training.checkpointing.checkpointer import keeper_for
+from treadle.training.checkpointing.run_state import Run
+from treadle.training.checkpointing.signature import initial_settings, remember_settings
+from treadle.training.config import FitConfig
+from treadle.training.evaluation.analysis import Analysis
+from treadle.training.evaluation.best import Best
+from treadle.training.hooks.callbacks import Callbacks
 from treadle.training.loop import Loop
-from treadle.training.objective import LossFunction, StepFunction
-from treadle.training.phases import Phase
-from treadle.training.plan import Plan
-from treadle.training.run import Run
+from treadle.training.state import TrainState
+from treadle.training.step.forward import LossFunction, StepFunction
+from treadle.training.step.phases import Phase
 
 _LOWEST_LOSS = Best()
 
@@ -74,7 +74,7 @@ class Trainer:
         progress: bool = True,
     ) -> None:
         self._callbacks = Callbacks(self, callbacks)
-        self._learner = Learner(
+        self._learner = TrainState(
             model,
             optimizer,
             loss_fn,
@@ -90,7 +90,7 @@ class Trainer:
             on_nonfinite=on_nonfinite,
             on_ranks=ranks() > 1,
         )
-        self._learner.refuse_strangers()
+        self._learner.refuse_foreign_parameters()
         self._progress = progress
         self._declared_seed = declared_seed()
         self._seed = torch.initial_seed() if self._declared_seed is None else self._declared_seed
@@ -151,7 +151,7 @@ class Trainer:
             raise ConfigError("fit is already running on this Trainer. Call it again once it has returned.")
         learner = self._learner
         with Signals() as signals, preserved_generators(), learner.on_all_ranks():
-            plan = Plan(
+            plan = FitConfig(
                 train,
                 valid,
                 epochs=epochs,
@@ -201,7 +201,7 @@ class Trainer:
         loader, keys = for_prediction(loader)
         with self._reading(loader, labels=True) as (batches, seed):
             results = self._learner.evaluator.analyze(batches, seed, self._order_of(keys))
-        classes = (feed_for(loader, "loader").encoding or {}).get("classes")
+        classes = (source_for(loader, "loader").encoding or {}).get("classes")
         indices = list(range(len(results["losses"]))) if keys is None else sorted(keys.tolist())
         return Analysis(results["losses"], results.get("predicted"), results.get("targets"), classes, indices)
 
@@ -216,7 +216,7 @@ class Trainer:
 
     def _order_of(self, keys: Any) -> list[int] | None:
         """The rearrangement that puts examples with these keys in dataset order."""
-        return self._learner.ranks.firsts(None if keys is None else keys.argsort(kind="stable").tolist())
+        return self._learner.ranks.broadcast(None if keys is None else keys.argsort(kind="stable").tolist())
 
     @contextlib.contextmanager
     def _learning(self, run: Run) -> Iterator[None]:
@@ -237,9 +237,9 @@ class Trainer:
     def _reading(self, loader: Iterable[Any], *, labels: bool) -> Iterator[tuple[Iterator[Counted], int]]:
         learner = self._learner
         with preserved_generators(), learner.on_all_ranks(), learner.averaged():
-            feed = feed_for(loader, "loader")
+            feed = source_for(loader, "loader")
             check_agreement(self._encoding, feed.encoding, "loader", labels=labels)
-            feed = divided(feed, learner.ranks)
-            seed, own = learner.ranks.firsts((self._seed, feed.seed_or(self._seed)))
+            feed = shard_source(feed, learner.ranks)
+            seed, own = learner.ranks.broadcast((self._seed, feed.seed_or(self._seed)))
             with contextlib.closing(feed.epoch(own, pin=self.device.type == "cuda")) as batches:
                 yield batches, seed

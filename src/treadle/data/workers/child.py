@@ -23,10 +23,10 @@ from torch import Tensor
 from torch.utils.data import _utils
 
 from treadle.core.errors import DataError
-from treadle.core.seeds import Stream, derive, reseed
-from treadle.data.descriptors import reopen
-from treadle.data.fetch import Fetcher, failed
-from treadle.data.gather import Gather
+from treadle.core.seeds import RngStream, derive, reseed
+from treadle.data.datasets.gather import Gather
+from treadle.data.readers.fetch import Fetcher, failed
+from treadle.data.workers.descriptors import reopen
 from treadle.data.workers.machine import busy_times
 from treadle.data.workers.pickling import Unsendable, culprit
 from treadle.data.workers.slots import Channel
@@ -37,14 +37,14 @@ PLACE, FINISHED = range(2)  # in the status that a worker shares: its `Fetcher.p
 
 
 @dataclass
-class Desk:
+class WorkerState:
     """The first argument of every task: what its process keeps between tasks."""
 
     fetcher: Fetcher
     readers: dict[int, Any] = field(default_factory=dict)
 
 
-class Role(NamedTuple):
+class WorkerConfig(NamedTuple):
     """Which worker this is."""
 
     id: int
@@ -61,8 +61,8 @@ class WorkerInfo:
 
     rng = worker_method = None
 
-    def __init__(self, role: Role, dataset: Any) -> None:
-        self.seed = derive(role.seed, Stream.WORKER, role.epoch)[0] // 4 + role.id
+    def __init__(self, role: WorkerConfig, dataset: Any) -> None:
+        self.seed = derive(role.seed, RngStream.WORKER, role.epoch)[0] // 4 + role.id
         self.answers = {"id": role.id, "num_workers": role.num_workers, "dataset": dataset}
         self.asked: set[str] = set()
 
@@ -76,7 +76,7 @@ class WorkerInfo:
         return f"WorkerInfo(id={self.answers['id']}, num_workers={self.answers['num_workers']}, seed={self.seed})"
 
 
-def serve(connection: Any, control: Any, role: Role, work: tuple[Any, Fetcher, Any] | None) -> None:
+def serve(connection: Any, control: Any, role: WorkerConfig, work: tuple[Any, Fetcher, Any] | None) -> None:
     """Answer tasks in order until the connection closes. `work` is None where it follows as a pickle."""
     _prepare()
     reopen(role.reopened)
@@ -94,9 +94,11 @@ def serve(connection: Any, control: Any, role: Role, work: tuple[Any, Fetcher, A
         _answer(channel, role, *work)
 
 
-def _answer(channel: Channel, role: Role, status: Any, fetcher: Fetcher, init: Callable[[int], None] | None) -> None:
+def _answer(
+    channel: Channel, role: WorkerConfig, status: Any, fetcher: Fetcher, init: Callable[[int], None] | None
+) -> None:
     fetcher.place = status = memoryview(status).cast("B").cast("q")  # quicker to write to
-    desk, outbox = Desk(fetcher), Outbox(*role.room)
+    desk, outbox = WorkerState(fetcher), Outbox(*role.room)
     failure = _start(role, fetcher, outbox, init)
     while True:
         (task, returned, dropped), spares = channel.receive()
@@ -112,13 +114,15 @@ def _answer(channel: Channel, role: Role, status: Any, fetcher: Fetcher, init: C
         channel.send((tuple(parcel), before and tuple(busy_times().since(before))), slots)
 
 
-def _start(role: Role, fetcher: Fetcher, outbox: Outbox, init: Callable[[int], None] | None) -> DataError | None:
+def _start(
+    role: WorkerConfig, fetcher: Fetcher, outbox: Outbox, init: Callable[[int], None] | None
+) -> DataError | None:
     collators = _utils.collate.default_collate_fn_map
     if collators.get(Tensor) is _utils.collate.collate_tensor_fn:
         collators[Tensor] = functools.partial(_stacked, outbox)
     Gather.lender, Gather.least_lent = outbox.tensor, LARGE
     _utils.worker._worker_info = WorkerInfo(role, fetcher.dataset)  # type: ignore[assignment]
-    reseed(role.seed, Stream.WORKER, role.epoch, role.id)
+    reseed(role.seed, RngStream.WORKER, role.epoch, role.id)
     if init is not None:
         try:
             init(role.id)
@@ -128,7 +132,7 @@ def _start(role: Role, fetcher: Fetcher, outbox: Outbox, init: Callable[[int], N
     return None
 
 
-def _result(desk: Desk, task: bytes) -> tuple[Any, list[Any]]:
+def _result(desk: WorkerState, task: bytes) -> tuple[Any, list[Any]]:
     """What a task gives or raises, and the examples that it skipped."""
     desk.fetcher.skipped = []
     try:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from treadle.core.device import CPU
 from treadle.core.errors import DataError
-from treadle.data.holdings import parts_of
+from treadle.data.readers.resources import parts_of
 
 SMALL = 32 * 1024  # bytes. A buffer below this is quicker to copy than to lend, and goes within the pickle
 _WORTH_SHARING = 2**20
@@ -35,7 +35,7 @@ def dumps(value: Any, stays_inside: Callable[[pickle.PickleBuffer], bool] | None
     return file.getvalue()
 
 
-class Luggage:
+class SpawnPayload:
     """Pickles a value while a process is being started, as locks and shared values require, but stays behind.
 
     Sent with the process, a dataset would make each start wait for the last, and an error could not come back.

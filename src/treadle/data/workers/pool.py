@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.core.errors import DataError, note
-from treadle.data.fetch import NOWHERE, Fetcher
-from treadle.data.skips import Skipped
-from treadle.data.workers.child import FINISHED, GRACE_SECONDS, PLACE, Desk, Role, serve
+from treadle.data.readers.fetch import NOWHERE, Fetcher
+from treadle.data.readers.skips import Skipped
+from treadle.data.workers.child import FINISHED, GRACE_SECONDS, PLACE, WorkerConfig, WorkerState, serve
 from treadle.data.workers.machine import Times
-from treadle.data.workers.pickling import Luggage, Unsendable
+from treadle.data.workers.pickling import SpawnPayload, Unsendable
 from treadle.data.workers.slots import Channel, not_inherited
-from treadle.data.workers.transport import Inbox, Loans, Parcel
+from treadle.data.workers.transport import BatchMessage, Inbox, Loans
 
 Doing = Callable[[int], str]  # from `Fetcher.place` to what a task was doing there, as in "reading example 5"
 
@@ -50,7 +50,7 @@ class WorkerOptions:
         return bool(self.context.get_start_method() == "fork")
 
 
-class News:
+class WorkerStats:
     """What passes between a Loader and its workers beside tasks and batches."""
 
     def __init__(self, skipped: list[Skipped]) -> None:
@@ -67,11 +67,11 @@ class News:
             note(f"Batches from workers take a slower path, through a pipe. {shortage}")
 
 
-class Here:
+class InlineWorker:
     """Stands in for a worker, in this process. It runs a task only when the result is asked for."""
 
     def __init__(self, fetcher: Fetcher) -> None:
-        self.desk = Desk(fetcher)
+        self.desk = WorkerState(fetcher)
         self.pending: collections.deque[Any] = collections.deque()
 
     def send(self, doing: Doing, function: Callable[..., Any], *arguments: Any) -> None:
@@ -85,14 +85,14 @@ class Here:
 class Worker:
     """One process. It answers tasks in the order in which they were sent."""
 
-    def __init__(self, pool: "Pool", role: Role, among: int) -> None:
+    def __init__(self, pool: "Pool", role: WorkerConfig, among: int) -> None:
         options, context = pool.options, pool.options.context
         self.id, self.news, self.timeout = role.id, pool.news, options.timeout
         self.pending: collections.deque[Doing] = collections.deque()
         self._status = context.RawArray("q", [NOWHERE, 0])
         work = (self._status, pool.fetcher, options.worker_init_fn)
         parts = pool.fetcher.user_parts() | {"worker_init_fn": options.worker_init_fn}
-        self._luggage = None if options.forks else Luggage(work, parts)
+        self._luggage = None if options.forks else SpawnPayload(work, parts)
         self._asked = 0
         self._unsent: collections.deque[bytes] = collections.deque()
         self._unanswered: collections.deque[int] = collections.deque()  # the room that each takes in the connection
@@ -160,7 +160,7 @@ class Worker:
         self.pending.popleft()
         self._unanswered.popleft()
         self._flush()
-        parcel = Parcel(*parcel)
+        parcel = BatchMessage(*parcel)
         try:
             result, skipped = self.inbox.unpack(parcel, slots, self.news.window)
         except Exception as error:
@@ -225,19 +225,19 @@ class Worker:
 class Pool:
     """Workers that end together."""
 
-    def __init__(self, fetcher: Fetcher, options: WorkerOptions, news: News) -> None:
+    def __init__(self, fetcher: Fetcher, options: WorkerOptions, news: WorkerStats) -> None:
         self.fetcher, self.options, self.news = fetcher, options, news
         self.workers: list[Worker] = []
-        self.here = Here(fetcher)
+        self.here = InlineWorker(fetcher)
         self.owner = os.getpid()
         # At exit, multiprocessing sends its children SIGTERM and waits. These would ignore it.
         multiprocessing.util.Finalize(self, _stop, (self.workers, 0), exitpriority=0)
 
-    def __getitem__(self, number: int) -> Worker | Here:
+    def __getitem__(self, number: int) -> Worker | InlineWorker:
         """A worker by any number, or this process if there is none."""
         return self.workers[number % len(self.workers)] if self.workers else self.here
 
-    def grow(self, count: int, role: Role) -> None:
+    def grow(self, count: int, role: WorkerConfig) -> None:
         """Start workers until there are `count`. All are started before any is waited for."""
         first = len(self.workers)
         try:

@@ -29,7 +29,7 @@ _MOST_LENT = 16  # slots. Beyond this the consumer is keeping batches, and gets 
 Place = tuple[int, int, int]  # where a buffer is: a slot, and a start and a stop in it
 
 
-class Parcel(NamedTuple):
+class BatchMessage(NamedTuple):
     """All that crosses the pipe."""
 
     description: bytes | Place
@@ -66,7 +66,7 @@ class Outbox:
         self._fields.append((slot, memory.ctypes.data, weakref.ref(memory)))
         return torch.frombuffer(memory[:size], dtype=dtype).view(shape)
 
-    def pack(self, holder: list[Any]) -> tuple[Parcel, list[Slot]]:
+    def pack(self, holder: list[Any]) -> tuple[BatchMessage, list[Slot]]:
         """The parcel for the one value in `holder`, and the slots to send with it. That empties `holder`."""
         large: list[Bytes] = []
 
@@ -81,7 +81,7 @@ class Outbox:
         large.clear()
         places = self._released(places)
         where = self._copied([description])[0] if len(description) > _BRIEF else description
-        parcel = Parcel(where, places, self._dropped, self._shortage)
+        parcel = BatchMessage(where, places, self._dropped, self._shortage)
         new, self._new, self._dropped, self._shortage = self._new, [], [], None
         return parcel, new
 
@@ -174,7 +174,7 @@ class Inbox:
         self._out: dict[int, int | None] = {}  # for each slot not yet returned, `_forks` if it was lent
         _HOLDERS.add(self)
 
-    def unpack(self, parcel: Parcel, new: list[Slot], window: int = 0) -> Any:
+    def unpack(self, parcel: BatchMessage, new: list[Slot], window: int = 0) -> Any:
         """The value in a parcel. `window` is the number of batches that the consumer uses together."""
         self._slots |= {slot.number: slot for slot in new}
         for number in parcel.dropped:

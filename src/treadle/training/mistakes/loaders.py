@@ -1,6 +1,6 @@
 """Mistakes that show in the loaders' arguments, before anything is read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,27 +8,25 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.utils.data import RandomSampler, SequentialSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
 
-from treadle.data.arrays import as_rows
-from treadle.data.feed import Feed
+from treadle.data.datasets.arrays import as_rows
 from treadle.data.fingerprint import length_of
 from treadle.data.samplers import Weighted
-from treadle.data.twins import arguments_of, is_indexed
+from treadle.data.sources.clone import arguments_of, is_indexed
+from treadle.data.sources.source import BatchSource
 from treadle.training.mistakes.finding import Finding
-from treadle.training.run import Run
 
 _FEW_BATCHES = 4  # with fewer in an epoch, their order hardly matters
 
 
-def loader_findings(run: Run) -> Iterator[Finding]:
-    train = run.plan.train
+def loader_findings(train: BatchSource, valid_sets: Iterable[BatchSource], model: nn.Module) -> Iterator[Finding]:
     if is_in_order(train.data) and (train.length or 0) >= _FEW_BATCHES:
         yield Finding(
             "unshuffled",
             "train is read in the order of its dataset, so every epoch makes the same batches, and any pattern in "
             "that order steers the model. Give its loader shuffle=True.",
         )
-    yield from _batch_of_one(train, run.learner.update.model)
-    for valid in run.plan.valid.values():
+    yield from _batch_of_one(train, model)
+    for valid in valid_sets:
         yield from _shuffled(valid)
         yield from _shared_rows(train, valid)
 
@@ -42,7 +40,7 @@ def is_in_order(data: Any) -> bool:
     return is_plain and not given["shuffle"] and given["batch_sampler"] is None
 
 
-def _batch_of_one(train: Feed, model: nn.Module) -> Iterator[Finding]:
+def _batch_of_one(train: BatchSource, model: nn.Module) -> Iterator[Finding]:
     norms = [part for part in model.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.training]
     if not norms or not is_indexed(train.data) or (given := arguments_of(train.data))["batch_sampler"] is not None:
         return
@@ -58,7 +56,7 @@ def _batch_of_one(train: Feed, model: nn.Module) -> Iterator[Finding]:
         )
 
 
-def _shuffled(valid: Feed) -> Iterator[Finding]:
+def _shuffled(valid: BatchSource) -> Iterator[Finding]:
     if not is_indexed(valid.data):
         return
     given = arguments_of(valid.data)
@@ -76,7 +74,7 @@ def _shuffled(valid: Feed) -> Iterator[Finding]:
         )
 
 
-def _shared_rows(train: Feed, valid: Feed) -> Iterator[Finding]:
+def _shared_rows(train: BatchSource, valid: BatchSource) -> Iterator[Finding]:
     if not (is_indexed(train.data) and is_indexed(valid.data)):
         return
     base = _base(train.data.dataset)

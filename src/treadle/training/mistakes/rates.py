@@ -8,12 +8,12 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from treadle.training.checkpointing.resume import STEPS_OF_A_RUN
+from treadle.training.checkpointing.run_state import Run
 from treadle.training.mistakes.finding import Finding
-from treadle.training.optimizers import copy_of
-from treadle.training.resume import STEPS_OF_A_RUN
-from treadle.training.run import Run
-from treadle.training.schedules import Schedule
-from treadle.training.update import Update
+from treadle.training.step.optimizers import copy_of
+from treadle.training.step.schedules import Schedule
+from treadle.training.step.train_step import TrainStep
 
 _COLLAPSED = 0.0101  # of the peak: two cuts to a tenth
 _HORIZON = 3000  # ticks to look ahead
@@ -33,7 +33,7 @@ def coming_rates(schedule: Schedule, optimizer: Any) -> Iterator[list[float]]:
             scheduler.step()
 
 
-def rate_findings(run: Run, update: Update) -> Iterator[Finding]:
+def rate_findings(run: Run, update: TrainStep) -> Iterator[Finding]:
     schedule, left = update.schedule, run.left(update)
     if schedule is None or schedule.unit != "step" or schedule.done() or not schedule.is_torchs():
         return

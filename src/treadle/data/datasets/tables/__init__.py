@@ -1,0 +1,1 @@
+"""A CSV, TSV or Parquet file as a dataset."""

@@ -1,1 +1,0 @@
-"""Datasets from the files that people have, and packs."""

@@ -1,0 +1,1 @@
+"""How a Loader reads each kind of dataset into batches."""

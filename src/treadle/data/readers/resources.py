@@ -1,0 +1,167 @@
+"""What a dataset or a function holds that matters to workers: generators, open handles, long lists."""
+
+import contextlib
+import functools
+import io
+import itertools
+import logging
+import random
+import socket
+import types
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from treadle.core.seeds import RngStream, derive
+from treadle.data.per_worker import per_worker
+
+MANY_GENERATORS = 16
+
+_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_GLOBAL = (torch.default_generator, random.seed.__self__, np.random.mtrand._rand)  # type: ignore[attr-defined]
+_HANDLES = {("sqlite3", "Connection"), ("sqlite3", "Cursor"), ("h5py", "File"), ("h5py", "Dataset")}
+_PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor)
+_OPAQUE = (type, types.ModuleType, logging.Logger, logging.Handler, per_worker)
+_MOST_OBJECTS, _MOST_DEPTH, _SHORT, _LONG = 20_000, 12, 64, 250_000
+
+
+@dataclass
+class DatasetResources:
+    """Each kind of find, by a name such as `dataset.transform.rng`."""
+
+    generators: dict[str, Any] = field(default_factory=dict)
+    handles: list[str] = field(default_factory=list)
+    on_accelerator: list[str] = field(default_factory=list)
+    long_lists: list[str] = field(default_factory=list)
+
+
+def resources_of(roots: Mapping[str, Any]) -> DatasetResources:
+    """Look through attributes, closures and containers. It runs none of the user's code."""
+    found, seen, long = DatasetResources(), set[int](), list[tuple[str, Any, int]]()
+
+    def visit(name: str, value: Any, depth: int) -> None:
+        kind = type(value)
+        if issubclass(kind, torch.Tensor) and not value.is_cpu:
+            found.on_accelerator.append(name)
+        if issubclass(kind, _PLAIN + _OPAQUE) or id(value) in seen or len(seen) > _MOST_OBJECTS:
+            return
+        seen.add(id(value))
+        if issubclass(kind, _GENERATORS):
+            if value not in _GLOBAL and kind is not random.SystemRandom:
+                found.generators[name] = value
+        elif _is_handle(value):
+            found.handles.append(name)
+        elif depth < _MOST_DEPTH:
+            if kind in (list, tuple) and len(value) >= _LONG and not isinstance(value[0], int):
+                found.long_lists.append(name)
+            if issubclass(kind, list | tuple | dict) and len(value) > _SHORT:
+                long.append((name, value, depth))
+            else:
+                for suffix, part in parts_of(value):
+                    visit(name + suffix, part, depth + 1)
+
+    for name, root in roots.items():
+        visit(name, root, 0)
+    while long:  # last, and shortest first, so that they cannot use up the budget of the rest
+        name, value, depth = long.pop(
+            min(range(len(long)), key=lambda k: len(long[k][1])) if len(long) < _SHORT else -1
+        )
+        for suffix, part in itertools.takewhile(lambda _: len(seen) <= _MOST_OBJECTS, parts_of(value)):
+            visit(name + suffix, part, depth + 1)
+    return found
+
+
+def parts_of(value: Any) -> Iterator[tuple[str, Any]]:
+    """What an object refers to, each with the text that reaches it. Of a long run of data, only the first."""
+    kind = type(value)
+    if issubclass(kind, list | tuple | dict):
+        items = dict.items(value) if issubclass(kind, dict) else enumerate(value)
+        for count, (key, item) in enumerate(items):
+            yield f"[{key!r}]", item
+            if count == 0 and len(value) > _SHORT and not _may_hold_more(item):
+                break
+    if kind in (list, tuple, dict):
+        return
+    if kind is functools.partial:
+        yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
+    elif kind in (types.MethodType, types.BuiltinMethodType):
+        yield ".__self__", value.__self__
+    elif kind is types.FunctionType:
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # not assigned yet
+                yield f".<{name}>", cell.cell_contents
+    else:
+        slots = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
+        for name, slot in itertools.chain.from_iterable(slots):
+            if isinstance(slot, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):
+                    yield f".{name}", slot.__get__(value)
+        with contextlib.suppress(AttributeError):
+            yield from ((f".{name}", part) for name, part in list(object.__getattribute__(value, "__dict__").items()))
+
+
+@contextlib.contextmanager
+def seeded_privately(generators: Mapping[str, Any], seed: int, stream: RngStream, *position: int) -> Iterator[None]:
+    """Seed generators that users hold from the key of the global ones, then put them back."""
+    key = derive(seed, stream, *position)[0]
+    # So many are surely the dataset's alone, and saving a state costs ten times as much as seeding.
+    with kept(generators if len(generators) <= MANY_GENERATORS else {}):
+        for name, generator in generators.items():
+            wide, _, narrow = derive(key, RngStream.PRIVATE, zlib.crc32(name.encode(errors="replace")))
+            if isinstance(generator, torch.Generator):
+                generator.manual_seed(wide)
+            elif isinstance(generator, random.Random):
+                generator.seed(wide)
+            elif isinstance(generator, np.random.RandomState):
+                generator.seed(narrow)
+            else:
+                generator.bit_generator.state = type(generator.bit_generator)(wide).state
+        yield
+
+
+@contextlib.contextmanager
+def kept(generators: Mapping[str, Any]) -> Iterator[None]:
+    """A context that leaves generators as it found them."""
+    states = [(each, state_of(each)) for each in generators.values()]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = state
+            else:
+                (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _may_hold_more(item: Any) -> bool:
+    """Whether an item of a long container is a dataset, a function, a generator or a handle, and so not data."""
+    is_dataset = hasattr(type(item), "__getitem__") or hasattr(type(item), "__iter__")
+    return not isinstance(item, (*_PLAIN, list, tuple, Mapping)) and (
+        is_dataset or callable(item) or isinstance(item, _GENERATORS) or _is_handle(item)
+    )
+
+
+def _is_handle(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, io.IOBase | socket.socket):
+        try:
+            return bool(value.fileno() > 2)
+        except (OSError, ValueError, AttributeError):  # closed, or in memory
+            return False
+    if (kind.__module__.partition(".")[0], kind.__name__) == ("sqlite3", "Connection"):
+        try:
+            return bool(value.total_changes >= 0)
+        except value.ProgrammingError:  # closed
+            return False
+    is_connection = all(hasattr(kind, method) for method in ("cursor", "commit", "close"))
+    return is_connection or ((kind.__module__.partition(".")[0], kind.__name__) in _HANDLES and bool(value))

@@ -1,0 +1,1 @@
+"""Training on several ranks: process groups, the messages between ranks, and sharded tensors."""

@@ -1,0 +1,138 @@
+"""The arguments of `fit`, checked: how long to train, how often to do what, and where."""
+
+import math
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from treadle.core.errors import ConfigError, whole_number
+from treadle.data.encoding import check_agreement
+from treadle.data.sources.shard import shard_source
+from treadle.data.sources.source import BatchSource, source_for
+from treadle.distributed.communicator import Communicator
+from treadle.runs.experiment import plain
+from treadle.training.evaluation.best import Best
+
+_DURATION = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?)\s*")
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+
+
+@dataclass
+class Position:
+    """How far a run has come. With the seeds, this is all that says what happens next."""
+
+    step: int = 0  # updates made
+    epoch: int = 0  # epochs completed
+    batch: int = 0  # batches consumed of the present epoch
+    logged: int = 0  # the last step whose log point has been dealt with
+    skipped: int = 0  # windows dropped for overflow or for non-finite values
+    idle: int = 0  # windows in a row that made no update
+
+
+@dataclass(frozen=True)
+class Budget:
+    """When a run ends: at the first of these totals that it reaches."""
+
+    epochs: int | None
+    steps: int | None
+
+    def left(self, at: Position, batches: int | None, accumulate: int) -> dict[str, int | None]:
+        """The steps and the epoch ends still to come, where `batches` an epoch lets them be known."""
+        steps = math.inf if self.steps is None else self.steps - at.step
+        epochs = math.inf if self.epochs is None else self.epochs - at.epoch
+        if batches:
+            an_epoch, done = math.ceil(batches / accumulate), math.ceil(at.batch / accumulate)
+            steps = min(steps, epochs * an_epoch - done)
+            epochs = math.ceil((steps + done) / an_epoch)
+        elif self.steps is not None and self.epochs is not None:
+            steps = epochs = math.inf  # either may come first
+        return {unit: None if n == math.inf else max(int(n), 0) for unit, n in [("step", steps), ("epoch", epochs)]}
+
+
+class FitConfig:
+    """What one call of `fit` asks for."""
+
+    def __init__(
+        self,
+        train: Any,
+        valid: Any,
+        *,
+        epochs: int | None,
+        steps: int | None,
+        run_dir: str | os.PathLike[str] | None,
+        config: Any,
+        validate_every: int | None,
+        save_every: int | str | timedelta | None,
+        log_every: int,
+        best: Best | None,
+        keep_checkpoints: int,
+        accept_changes: Collection[str],
+    ) -> None:
+        self.train = source_for(train, "train")
+        self.valid = _validation_feeds(valid)  # by the prefix of their columns
+        self.budget = Budget(_optional("epochs", epochs), _optional("steps", steps))
+        self.validate_every = _optional("validate_every", validate_every)
+        self.log_every = whole_number("log_every", log_every)
+        self.save_steps, self.save_seconds = _save_interval(save_every)
+        self.keep_checkpoints = whole_number("keep_checkpoints", keep_checkpoints)
+        self.config = plain({} if config is None else config, "config")
+        self.accept_changes = plain([accept_changes] if type(accept_changes) is str else accept_changes, "")
+
+        if epochs is None and steps is None:
+            raise ConfigError("fit needs to know when to stop. Pass epochs=, steps=, or both.")
+        if self.valid and self.train.length is None and steps is not None and validate_every is None:
+            raise ConfigError(
+                "train has no length, so its epoch may never end and valid would not be used until the last "
+                "step. Pass validate_every=, in steps."
+            )
+        if not isinstance(run_dir, str | os.PathLike | None) or run_dir == "":
+            raise ConfigError(f'run_dir must be a folder, as in "runs/first", or None, but is {run_dir!r}.')
+        if not isinstance(self.config, dict):
+            raise ConfigError(f"config must be a dict, a dataclass or an argparse Namespace, but is {config!r}.")
+        if not isinstance(self.accept_changes, list) or not all(type(n) is str for n in self.accept_changes):
+            raise ConfigError(f'accept_changes must list names, as in ["lr"], but is {accept_changes!r}.')
+        if not isinstance(best, Best | None):
+            raise ConfigError(f"best must be a treadle.Best(...) or None, but is {best!r}.")
+
+        for feed in self.valid.values():
+            check_agreement(self.train.encoding, feed.encoding, feed.name)
+
+        self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
+        self.best = best if self.valid else None
+        self.monitor = (best and best.monitor) or f"{next(iter(self.valid), 'valid_')}loss"
+
+    def divide(self, ranks: Communicator) -> None:
+        """Give each rank its share of the batches."""
+        self.train = shard_source(self.train, ranks)
+        self.valid = {prefix: shard_source(feed, ranks) for prefix, feed in self.valid.items()}
+
+
+def _validation_feeds(valid: Any) -> dict[str, BatchSource]:
+    if valid is None:
+        return {}
+    if not isinstance(valid, Mapping):
+        return {"valid_": source_for(valid, "valid")}
+    if not all(isinstance(name, str) and name for name in valid):
+        raise ConfigError(f'valid must name each loader with a string, as in {{"clean": loader}}, not {list(valid)}.')
+    return {f"valid_{name}_": source_for(data, f'valid["{name}"]') for name, data in valid.items()}
+
+
+def _optional(name: str, value: object) -> int | None:
+    return None if value is None else whole_number(name, value)
+
+
+def _save_interval(value: object) -> tuple[int | None, float]:
+    """`save_every` as a number of steps, or as seconds."""
+    if isinstance(value, str) and value.isdecimal():  # as from a command line
+        value = int(value)
+    if isinstance(value, timedelta):
+        return None, value.total_seconds()
+    if not isinstance(value, str):
+        return _optional('save_every, unless it is a duration such as "10min",', value), math.inf
+    if match := _DURATION.fullmatch(value.lower()):
+        return None, float(match[1]) * _SECONDS[match[2][0]]
+    raise ConfigError(f'save_every must be a number of steps, or a duration: "30s", "10min", "2h". It is {value!r}.')

@@ -1,0 +1,133 @@
+"""Error analysis: which examples a model gets most wrong, and which classes it confuses."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from treadle.core.batch import has_rows, map_tensors
+from treadle.core.errors import ConfigError, whole_number
+from treadle.distributed.communicator import Communicator
+from treadle.distributed.sharding import sharded_parts
+from treadle.training.step.forward import Forward, LossForward, Output
+
+_MOST_CLASSES, _MOST_DRAWN, _WORST = 4096, 100, 10  # for a matrix at all, for one in a run's report; examples there
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """A model's results on each example of a dataset, in the dataset's order.
+
+    Attributes:
+        losses: The loss of each example by itself. It is NaN for one whose count is 0, and infinite if not a number.
+        predicted, targets: For a classifier, the class that it scores highest and the true one.
+        classes: Their names, if the dataset has them.
+        indices: Each example's index in the dataset, of which a sampler may read only a part.
+    """
+
+    losses: Tensor
+    predicted: Tensor | None = None
+    targets: Tensor | None = None
+    classes: list[str] | None = None
+    indices: list[Any] | None = None
+
+    def worst(self, count: int = 10) -> list[int]:
+        """The indices of the examples with the highest losses, the highest first."""
+        order = self.losses.argsort(descending=True, stable=True)
+        places = order[~self.losses[order].isnan()][: whole_number("count", count)].tolist()
+        return places if self.indices is None else [self.indices[place] for place in places]
+
+    @property
+    def confusion(self) -> Tensor | None:
+        """For a classifier, the examples of each true class (a row) that it gave each class (a column)."""
+        if self.predicted is None or self.targets is None:
+            return None
+        known = self.targets >= 0
+        size = max(len(self.classes or ()), int(self.predicted.max()) + 1, int(self.targets.max()) + 1)
+        if size > _MOST_CLASSES:
+            return None
+        return (self.targets[known] * size + self.predicted[known]).bincount(minlength=size**2).view(size, size)
+
+    def summary(self, *, is_in_order: bool) -> dict[str, Any]:
+        """What a run keeps for its report."""
+        assert self.predicted is not None
+        assert self.targets is not None
+        columns = {"loss": self.losses, "target": self.targets, "predicted": self.predicted}
+        worst = [{"index": k} | {name: each[k].item() for name, each in columns.items()} for k in self.worst(_WORST)]
+        matrix = self.confusion
+        drawn = matrix.tolist() if matrix is not None and len(matrix) <= _MOST_DRAWN else None
+        return {"confusion": drawn, "worst": [each for each in worst if is_in_order and each["loss"] < torch.inf]}
+
+
+def classified(objective: Forward, output: Output, examples: int) -> list[Tensor] | None:
+    """Each example's cross-entropy, predicted class and target, if the output is a classifier's. On its device."""
+    preds, targets = output.preds, output.targets
+    if not (type(preds) is type(targets) is Tensor and preds.is_floating_point() and preds.ndim and targets.ndim):
+        return None
+    known = objective.loss if isinstance(objective, LossForward) else None
+    if known is not None and known.takes_logits and preds.numel() == targets.numel() == len(targets):
+        preds, targets = F.pad(preds.reshape(-1, 1), (1, 0)), targets.reshape(-1).round().long()
+    if (
+        preds.ndim != 2
+        or preds.shape[1] < 2
+        or not targets.shape == preds.shape[:1] == (examples,)
+        or targets.dtype != torch.int64
+    ):
+        return None
+    counts = (targets >= 0) & (targets < preds.shape[1]) & (targets != (known.ignore_index if known else -1))
+    scores = preds.float()
+    are_probabilities = (scores >= 0).all() & ((scores.sum(1) - 1).abs() < 1e-3).all()
+    losses = F.cross_entropy(scores.log().where(are_probabilities, scores), targets.where(counts, 0), reduction="none")
+    losses = losses.where(~losses.isnan(), torch.inf)
+    return [losses.where(counts, torch.nan), preds.argmax(1), targets.where(counts, -1)]
+
+
+class Classified:
+    """What a validation finds of a classifier as it goes, for the report."""
+
+    def __init__(self) -> None:
+        self._batches: list[tuple[int, list[Tensor] | None]] = []
+
+    def add(self, number: int, objective: Forward, output: Output, examples: int) -> None:
+        self._batches.append((number, classified(objective, output, examples)))
+
+    def summary(self, ranks: Communicator, *, is_in_order: bool) -> dict[str, Any] | None:
+        batches = sorted(
+            itertools.chain(*ranks.all_gather_object(map_tensors(Tensor.cpu, self._batches))), key=lambda each: each[0]
+        )
+        parts = [part for _, part in batches if part is not None]
+        if not parts or len(parts) < len(batches):
+            return None
+        losses, predicted, targets = map(torch.cat, zip(*parts, strict=True))
+        return Analysis(losses, predicted, targets).summary(is_in_order=is_in_order)
+
+
+def each_example(objective: Forward, model: nn.Module, batch: Any, examples: int) -> dict[str, Tensor]:
+    output, count = objective(model, batch, examples)
+    rows = [slice(row, row + 1) for row in range(examples)]
+    if examples == 1:
+        losses = [_loss_of(output, count)]
+    elif isinstance(objective, LossForward) and has_rows(pair := (output.preds, output.targets), examples):
+        with objective.precision():
+            parts = [_part(pair, row) for row in rows]
+            losses = [_loss_of(Output(objective.function(*part)), objective.loss.count(part[1], 1)) for part in parts]
+    elif has_rows(batch, examples) and not sharded_parts(model):  # whose ranks must make as many passes as each other
+        losses = [_loss_of(*objective(model, _part(batch, row), 1)) for row in rows]
+    else:
+        raise ConfigError("analyze cannot take these batches apart. Give it a loader with batch_size=1.")
+    classes = classified(objective, output, examples)
+    return {"losses": torch.stack(losses)} | ({"predicted": classes[1], "targets": classes[2]} if classes else {})
+
+
+def _loss_of(output: Output, count: float) -> Tensor:
+    if output.loss is None:
+        raise ConfigError("analyze needs a loss, and eval_step gave none.")
+    loss = output.loss.detach().float().reshape(())
+    return loss.where(~loss.isnan(), torch.inf) if count else torch.full_like(loss, torch.nan)
+
+
+def _part(batch: Any, rows: slice) -> Any:
+    return map_tensors(lambda tensor: tensor[rows], batch)

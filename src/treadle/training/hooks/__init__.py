@@ -1,0 +1,1 @@
+"""What happens between steps: logging, validation, checkpoints, progress and the user's callbacks."""

@@ -1,1 +1,0 @@
-"""What several ranks add to training. One process imports none of it."""

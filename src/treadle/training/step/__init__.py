@@ -1,0 +1,1 @@
+"""One training step: forward, backward, the optimizer, and all that changes the weights."""

@@ -1,0 +1,135 @@
+"""Checking a user's optimizer, and loading its state so that it carries on exactly."""
+
+import contextlib
+import copy
+import inspect
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from treadle.core.errors import ConfigError
+from treadle.distributed.sharding import is_sharded, reshard, sharded_like, sharded_parts
+
+
+def check_optimizer(optimizer: object, modules: Collection[nn.Module], precision: str) -> None:
+    """Refuse an optimizer that cannot train these modules."""
+    if not isinstance(optimizer, Optimizer):
+        raise ConfigError(
+            f"optimizer must be a torch optimizer, as in torch.optim.AdamW(model.parameters()), but is "
+            f"{optimizer!r}. Check the order of the arguments."
+        )
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is inspect.Parameter.empty:
+        raise ConfigError(
+            f"optimizer: {type(optimizer).__name__} needs a closure to run the forward pass several times a "
+            "step, which Treadle does not give. Use a first-order optimizer."
+        )
+    parameters = parameters_of(optimizer)
+    _refuse_outdated(optimizer, modules)
+    if len(_strangers(optimizer, modules)) == len(parameters):
+        raise ConfigError("optimizer has none of this model's parameters. Build it from model.parameters().")
+    if precision == "fp16" and any(p.dtype == torch.float16 and p.requires_grad for p in parameters):
+        raise ConfigError('precision="fp16" keeps the weights in float32. Leave out model.half().')
+
+
+def refuse_mixtures(optimizer: Optimizer, *, is_scaled: bool) -> None:
+    """Torch's kernels for many tensors take sharded ones or whole ones."""
+    groups = [each for each in optimizer.param_groups if each["params"] and (each.get("fused") or _is_foreach(each))]
+    for parameters in [parameters_of(optimizer)] if is_scaled else [group["params"] for group in groups]:
+        if len({is_sharded(parameter) for parameter in parameters if parameter.requires_grad}) > 1:
+            raise ConfigError(
+                "optimizer has both sharded and whole parameters, which torch cannot update together. Call fully_shard "
+                "on the model itself as well as on its blocks, or without fp16, give the whole ones their own group."
+            )
+
+
+def _is_foreach(group: Mapping[str, Any]) -> bool:
+    return bool(group.get("foreach", False) or (group.get("foreach", False) is None and not group["params"][0].is_cpu))
+
+
+def refuse_foreign_parameters(optimizer: Optimizer, modules: Collection[nn.Module]) -> None:
+    """Refuse an optimizer that trains something which no checkpoint or best model would hold."""
+    _refuse_outdated(optimizer, modules)
+    if strangers := _strangers(optimizer, modules):
+        raise ConfigError(
+            f"optimizer has parameters that belong to neither the model nor loss_fn ({len(strangers)} of them), so "
+            "no checkpoint would hold them. Make them part of the model, and build the optimizer after that."
+        )
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def copy_of(optimizer: Optimizer, *, with_state: bool = True) -> Optimizer:
+    """A second optimizer for the same parameters. `deepcopy` would drop its hooks and a subclass's attributes."""
+    twin, own = object.__new__(type(optimizer)), vars(optimizer)
+    shared: dict[int, Any] = {id(parameter): parameter for parameter in parameters_of(optimizer)}
+    shared |= {id(value): value for name, value in own.items() if "hooks" in name or isinstance(value, nn.Module)}
+    shared |= {id(optimizer): twin} | ({} if with_state else {id(optimizer.state): defaultdict(dict)})
+    for name in own.keys() - {"step"}:  # a scheduler's patch, which calls the original
+        vars(twin)[name] = own[name]
+        with contextlib.suppress(TypeError):  # a process group, a lock
+            vars(twin)[name] = copy.deepcopy(own[name], shared)
+    return twin
+
+
+def group_names(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> list[list[str | None]]:
+    """The names of the parameters in each group."""
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    return [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
+
+
+def load_optimizer(optimizer: Optimizer, state: dict[str, Any], *, keep_dtypes: bool) -> None:
+    """Load a `state_dict`. Torch casts all state to its parameter's dtype; `keep_dtypes` undoes that."""
+    numbers = [number for group in state["param_groups"] for number in group["params"]]
+    for number, parameter in zip(numbers, parameters_of(optimizer), strict=False):
+        if is_sharded(parameter) and number in state["state"]:
+            state["state"][number] = {k: sharded_like(parameter, each) for k, each in state["state"][number].items()}
+    optimizer.load_state_dict(state)
+    optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler's next step warns
+    for number, parameter in zip(numbers, parameters_of(optimizer), strict=True) if keep_dtypes else ():
+        for name, saved in state["state"].get(number, {}).items():
+            live = optimizer.state[parameter].get(name)
+            if isinstance(saved, Tensor) and isinstance(live, Tensor) and live.dtype != saved.dtype and name != "step":
+                optimizer.state[parameter][name] = saved.to(live.device)
+    fit_state(optimizer)
+
+
+def fit_state(optimizer: Optimizer) -> None:
+    """Give optimizer state its parameter's device and strides. Fused kernels assume both, silently."""
+    if any(state[name].device != parameter.device for parameter, state, name in _misfits(optimizer)):
+        optimizer.load_state_dict(optimizer.state_dict())  # torch knows which counters stay on the CPU
+    for parameter, state, name in _misfits(optimizer):
+        state[name] = torch.empty_like(parameter, dtype=state[name].dtype).copy_(state[name])
+
+
+def _misfits(optimizer: Optimizer) -> list[tuple[Tensor, dict[str, Any], str]]:
+    return [
+        (parameter, state, name)
+        for parameter, state in optimizer.state.items()
+        if isinstance(parameter, Tensor) and parameter.ndim
+        for name, value in state.items()
+        if isinstance(value, Tensor) and value.layout == torch.strided and value.shape == parameter.shape
+        if (value.device, value.stride()) != (parameter.device, parameter.stride())
+    ]
+
+
+def _refuse_outdated(optimizer: Optimizer, modules: Collection[nn.Module]) -> None:
+    if any(map(sharded_parts, modules)):
+        for module in modules:
+            reshard(module)
+        if _strangers(optimizer, modules):
+            raise ConfigError(
+                "optimizer was built before fully_shard, which replaced the parameters, so it would update nothing. "
+                "Shard the model first, then build the optimizer."
+            )
+
+
+def _strangers(optimizer: Optimizer, modules: Collection[nn.Module]) -> list[Tensor]:
+    known = {id(parameter) for module in modules for parameter in module.parameters()}
+    return [parameter for parameter in parameters_of(optimizer) if id(parameter) not in known]

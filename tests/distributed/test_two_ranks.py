@@ -1,0 +1,165 @@
+"""One launch of two ranks runs all these scenarios, as starting ranks takes longer than any of them."""
+
+import contextlib
+
+import pytest
+import torch
+
+import treadle
+from tests.distributed import scenarios
+from tests.distributed.launching import torchrun
+from tests.distributed.scenarios import fitted, job
+from tests.helpers import Augmented, assert_close, assert_equal, checkpoints, stop_at, trainer_for
+
+pytestmark = pytest.mark.xdist_group("two ranks")
+
+NAMES = ["equivalence", "resuming", "elastic", "evaluation", "uneven", "buffers", "troubles", "printing", "sharding"]
+NAMES += ["phases"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    for name in ("loader", "stream"):
+        job(name, callbacks=[stop_at(5)]).fit(run_dir=folder / f"elastic/{name}-begun")
+    status, _, errors = torchrun(2, *NAMES, folder=folder)
+    assert status == 0, errors[-8000:]
+    return folder
+
+
+@pytest.fixture
+def results(folder):
+    return lambda name: [torch.load(folder / name / f"rank-{rank}.pt", weights_only=False) for rank in range(2)]
+
+
+def test_two_ranks_do_what_one_does_with_accumulate_2_and_agree_to_the_bit(results):
+    first, second = results("equivalence")
+    assert_equal(second, first)
+    assert_close(first, scenarios.equivalence())
+    assert "unused.weight" in first["loader"]["model"]
+    assert len(first["loader"]["optimizer"]["state"]) == 6  # what no rank uses gets no gradient, and no decay
+
+
+def test_phases_do_so_too(results):
+    first, second = results("phases")
+    assert_equal(second, first)
+    assert_equal(first["resumed"], first["whole"])
+    assert_close(first, scenarios.phases())
+
+
+def test_resuming_is_exact(results):
+    for each in results("resuming"):
+        for data, runs in each.items():
+            assert_equal(runs["resumed"], runs["whole"], data)
+
+
+@pytest.mark.parametrize("data", ["loader", "stream"])
+def test_a_run_goes_from_one_rank_to_two_and_back(results, folder, data):
+    expected = fitted(job(data))
+    assert_close(results("elastic")[0][data], expected)
+    assert_close(fitted(job(data), run_dir=folder / f"elastic/{data}-left"), expected)
+
+
+def test_evaluation_has_each_example_once_and_predictions_are_in_order(results):
+    first, second = results("evaluation")
+    assert_equal(second, first)
+    assert first["means"] == [2, 7]
+    assert_close(first, scenarios.evaluation())
+
+
+@pytest.mark.parametrize(
+    ("case", "values", "steps", "weight"),
+    [
+        ("3 and 5", [1, 2, 3, 11, 12, 13, 14, 15], 5, -(6 + 7 + 8 + 14 + 15)),
+        ("0 and 2", [11, 12], 2, -23),
+        ("lists", [1, 1], 2, -2),
+        ("resumed", [1, 2, 3, 11, 12, 13, 14, 15] * 2, 10, -100),
+        ("own shards", [0, 1, 2, 3, 4, 7, 8, 9, 10, 11, 12], 3, -(4 + 6 + 9)),
+        ("own generator", range(12), 3, -16.5),
+        ("twelve", range(12), 3, -16.5),
+        ("twelve, sharded", range(12), 4, None),
+    ],
+)
+def test_each_batch_of_uneven_data_is_used_once(results, case, values, steps, weight):
+    first, second = (each[case] for each in results("uneven"))
+    assert sorted(first["seen"] + second["seen"]) == sorted(values)
+    assert (first["steps"], first["weight"]) == (steps, second["weight"])
+    assert weight is None or first["weight"] == pytest.approx(weight)
+
+
+def test_data_that_differs_by_accident_or_is_nowhere_is_refused(results):
+    for each in results("uneven"):
+        assert "not the same on all ranks" in each["other data"]
+        assert all("another order" in message for message in each["other order"])
+        assert "gave no batches" in each["no data"]
+
+
+def test_a_position_in_each_ranks_own_data_does_not_carry_over_to_one(folder):
+    checkpoints(folder / "uneven/run")[-1].unlink()
+    with pytest.raises(treadle.ResumeError, match="as many ranks as before"):
+        trainer_for(scenarios.Weight(), accumulate=2).fit(
+            treadle.Loader(scenarios.Own([3, 5])), epochs=2, run_dir=folder / "uneven/run"
+        )
+
+
+def test_buffers_follow_rank_0_so_the_logged_loss_is_the_checkpoints(results, folder):
+    first, second = results("buffers")
+    assert_equal(second, first)
+    assert_equal(first["resumed"], first["whole"])
+    made = scenarios.running_job()
+    made.trainer.model.load_state_dict(torch.load(checkpoints(folder / "buffers/whole")[-1])["model"])
+    assert made.trainer.evaluate(made.valid)["loss"] == pytest.approx(first["whole"]["history"]["valid_loss"][-1])
+
+
+def test_gradients_that_are_sparse_or_come_twice_are_added_up(results):
+    alone = scenarios.running_job(False)
+    alone.fit()
+    assert_close(results("buffers")[0]["weights"], dict(alone.trainer.model.named_parameters()))
+
+
+@pytest.mark.parametrize(
+    ("case", "endings", "step", "saved"),
+    [
+        ("nan", ["NonFiniteError: on rank 1, the loss of step 2", "NonFiniteError: the loss of step 2"], 1, 0),
+        ("skip", ["returned"] * 2, 11, 11),
+        ("step", ["TreadleError: on rank 1, Crash: planted", "Crash"], 1, 0),
+        ("validation", ["TreadleError: on rank 1, Crash: planted", "Crash"], 3, 3),
+        ("load", ["DataError: on rank 1, batch_transform on batch 3", "DataError"], 1, 0),
+        ("callback", ["TreadleError: on rank 1, Crash: planted", "Crash"], 2, 0),
+        ("alone", ["ConfigError: the ranks are at different places"] * 2, 2, 0),
+        ("stop", ["returned"] * 2, 2, 2),
+        ("signal", ["SystemExit: 143"] * 2, 2, 2),
+        ("save", ["CheckpointError: cannot write", "CheckpointError: on rank 0, cannot write"], 6, 0),
+    ],
+)
+def test_what_one_rank_meets_all_act_on_at_the_same_step(results, case, endings, step, saved):
+    first, second = (each[case] for each in results("troubles"))
+    assert [each["ended"][: len(ending)] for each, ending in zip((first, second), endings, strict=True)] == endings
+    assert (first["step"], first["saved"], second["step"]) == (step, saved, step)
+    assert_equal(second["head"], first["head"])
+
+
+def test_one_rank_prints_and_writes_so_the_directory_need_not_be_shared(results, folder):
+    first, second = results("printing")
+    assert (first["output"].count("Resuming"), second["output"]) == (1, "")
+    assert not (folder / "printing/disk-of-1/run.json").exists()
+    assert_equal(second["again"]["optimizer"], results("equivalence")[0]["loader"]["optimizer"])
+    assert all("rank 1 finds step-" in each["swapped"] for each in (first, second))
+
+
+def test_a_sharded_model_trains_evaluates_and_resumes_like_a_whole_one(results):
+    first, second = results("sharding")
+    assert_equal(second, first)
+    for name, expected in scenarios.sharding().items():
+        assert_close(first[name], expected, name)
+    assert_equal(first["resumed"], first["whole"])
+    assert "built before fully_shard" in first["early"]
+
+
+def test_a_sharded_models_checkpoint_continues_in_one_process(folder):
+    checkpoints(folder / "sharding/plain")[-1].unlink()
+    with contextlib.chdir(folder):
+        made = job(choosy=False)
+        assert_close(fitted(made, run_dir="sharding/plain"), fitted(job(choosy=False)))
+    made.trainer.model.load_state_dict(torch.load(folder / "sharding/plain/best.pt", weights_only=True)["model"])
+    assert made.trainer.predict(treadle.Loader(Augmented(3))).shape == (3, 2)
