@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from treadle.core import torch_compat
 from treadle.core.errors import warn
 
 Modes = list[tuple[nn.Module, bool]]
@@ -31,7 +32,7 @@ def bare_name(model: nn.Module, name: str) -> str:
     for part in name.split("."):
         if module is None or part != _wrapped_child(module):
             kept.append(part)
-        module = None if module is None else module._modules.get(part)
+        module = None if module is None else torch_compat.children_of(module).get(part)
     return ".".join(kept)
 
 
@@ -39,8 +40,8 @@ def bare_state(model: nn.Module) -> dict[str, Any]:
     """The model's `state_dict` under bare names. Like any `state_dict`, it aliases the live tensors."""
     live = model.state_dict()
     state: Any = OrderedDict((bare_name(model, name), value) for name, value in live.items())
-    versions = getattr(live, "_metadata", {})
-    state._metadata = {bare_name(model, name): version for name, version in versions.items()}
+    versions = torch_compat.module_versions(live) or {}
+    torch_compat.set_module_versions(state, {bare_name(model, name): version for name, version in versions.items()})
     return state  # type: ignore[no-any-return]
 
 
@@ -107,10 +108,10 @@ def eval_mode(*models: nn.Module) -> Iterator[None]:
 def _wrapped_child(module: nn.Module) -> str | None:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return "module"
-    return "_orig_mod" if "_orig_mod" in module._modules else None
+    return torch_compat.COMPILED_CHILD if torch_compat.COMPILED_CHILD in torch_compat.children_of(module) else None
 
 
 def _drops_out(layer: nn.Module) -> bool:
     if isinstance(layer, nn.RNNBase | nn.MultiheadAttention):
         return layer.dropout > 0
-    return isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0
+    return isinstance(layer, torch_compat.DropoutBase) and layer.p > 0

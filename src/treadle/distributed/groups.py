@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from treadle.core import torch_compat
 from treadle.core.device import choose_device
 from treadle.core.ranks import ranks
 
@@ -33,13 +34,13 @@ def control_group(device: torch.device) -> Any:
         _control.clear()
         atexit.register(_control.clear)  # a group that outlives the interpreter aborts the process
         # Torch gives a new group the store of the default one, and has no argument for another.
-        known = dist.distributed_c10d._world.pg_map
-        backend, store = known[world := dist.group.WORLD]  # type: ignore[index]
-        known[world] = backend, _fresh(store, dist.get_rank(), dist.get_world_size())  # type: ignore[index]
+        known = torch_compat.group_stores()
+        backend, store = known[world := dist.group.WORLD]
+        known[world] = backend, _fresh(store, dist.get_rank(), dist.get_world_size())
         try:
             _control[world] = dist.new_group(backend="gloo")
         finally:
-            known[world] = backend, store  # type: ignore[index]
+            known[world] = backend, store
     return _control[dist.group.WORLD]
 
 

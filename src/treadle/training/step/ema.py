@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from treadle.core import torch_compat
 from treadle.core.modules import bare_name
 from treadle.distributed.sharding import local, reshard, sharded_like
 
@@ -37,7 +38,7 @@ class WeightAverage:
 
     def finish(self) -> None:
         """Note the weights as a fit leaves them, to notice the user loading others."""
-        self._left = [parameter._version for parameter in self._live.values()]
+        self._left = [torch_compat.version_of(parameter) for parameter in self._live.values()]
 
     def is_current(self) -> bool:
         """Whether the weights are as a fit left them."""
@@ -48,7 +49,7 @@ class WeightAverage:
         self._adopt()
         if averages := list(map(local, self._averages.values())):
             live = [local(p).to(average.dtype) for p, average in zip(self._live.values(), averages, strict=True)]
-            torch._foreach_lerp_(averages, live, 1 - self.decay)
+            torch_compat.foreach_lerp_(averages, live, 1 - self.decay)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -89,4 +90,4 @@ class WeightAverage:
             self._live[name].copy_(value)
 
     def _outdated(self) -> bool:
-        return self._left is not None and self._left != [p._version for p in self._live.values()]
+        return self._left is not None and self._left != [torch_compat.version_of(p) for p in self._live.values()]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from treadle.core import torch_compat
 from treadle.core.errors import ConfigError
 from treadle.distributed.sharding import is_sharded, reshard, sharded_like, sharded_parts
 
@@ -91,7 +92,7 @@ def load_optimizer(optimizer: Optimizer, state: dict[str, Any], *, keep_dtypes: 
         if is_sharded(parameter) and number in state["state"]:
             state["state"][number] = {k: sharded_like(parameter, each) for k, each in state["state"][number].items()}
     optimizer.load_state_dict(state)
-    optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler's next step warns
+    torch_compat.mark_as_stepped(optimizer)
     for number, parameter in zip(numbers, parameters_of(optimizer), strict=True) if keep_dtypes else ():
         for name, saved in state["state"].get(number, {}).items():
             live = optimizer.state[parameter].get(name)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch.optim import lr_scheduler as torch_schedulers
 
+from treadle.core import torch_compat
 from treadle.core.errors import ConfigError
 
 Unit = Literal["step", "epoch", "validation"]
@@ -98,20 +99,18 @@ def as_schedule(scheduler: Any, optimizer: torch.optim.Optimizer) -> Schedule | 
 
 
 def _nested(scheduler: Any) -> list[Any]:
-    return [scheduler, *(each for inner in getattr(scheduler, "_schedulers", ()) for each in _nested(inner))]
+    return [scheduler, *(each for inner in torch_compat.inner_schedulers(scheduler) for each in _nested(inner))]
 
 
 def _arguments(scheduler: Any) -> dict[str, Any]:
     """What a scheduler was built with, as far as it keeps that."""
     names = inspect.signature(type(scheduler).__init__).parameters.keys() - {"last_epoch"}
-    arguments = {name: getattr(scheduler, name, getattr(scheduler, f"_{name}", None)) for name in names}
+    arguments = {name: torch_compat.scheduler_argument(scheduler, name) for name in names}
     match scheduler:  # these keep some in another form
         case torch_schedulers.MultiStepLR():
             arguments["milestones"] = sorted(scheduler.milestones.elements())
         case torch_schedulers.OneCycleLR():
-            arguments["pct_start"] = round((scheduler._schedule_phases[0]["end_step"] + 1) / scheduler.total_steps, 9)
-            arguments["three_phase"] = len(scheduler._schedule_phases) == 3
-            arguments["anneal_strategy"] = getattr(scheduler, "_anneal_func_type", None)
+            arguments |= torch_compat.one_cycle_arguments(scheduler)
         case torch_schedulers.CyclicLR():
             arguments |= {"cycle": scheduler.total_size, "share_up": scheduler.step_ratio}
         case torch_schedulers.LambdaLR():
@@ -135,6 +134,7 @@ def _length(scheduler: Any) -> int | None:
         case torch_schedulers.LambdaLR():
             return _arguments(scheduler).get("num_training_steps")
         case torch_schedulers.SequentialLR():
-            last = _length(scheduler._schedulers[-1])
-            return None if last is None else max(scheduler._milestones, default=0) + last
+            last = _length(torch_compat.inner_schedulers(scheduler)[-1])
+            last_begins: int = max(torch_compat.scheduler_argument(scheduler, "milestones"), default=0)
+            return None if last is None else last_begins + last
     return None

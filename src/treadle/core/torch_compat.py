@@ -1,0 +1,110 @@
+"""Every private torch name that Treadle uses. When a new torch breaks something, look here first."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Tensors
+
+foreach_copy_ = torch._foreach_copy_
+foreach_lerp_ = torch._foreach_lerp_
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that grows whenever the tensor is changed in place."""
+    return tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The identity of a tensor's memory. Unlike its address, an empty tensor has one too."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor. `to_local` would give a new tensor that autograd tracks."""
+    shard: Tensor = tensor._local_tensor
+    return shard
+
+
+# Modules
+
+BatchNormBase = nn.modules.batchnorm._BatchNorm
+NormBase = nn.modules.batchnorm._NormBase  # BatchNorm and InstanceNorm
+ConvBase = nn.modules.conv._ConvNd
+DropoutBase = nn.modules.dropout._DropoutNd
+
+COMPILED_CHILD = "_orig_mod"  # the name under which `torch.compile(model)` holds the model
+
+
+def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    """A module's children by name. `named_children` leaves out a second name for the same child."""
+    return module._modules
+
+
+def buffers_of(module: nn.Module) -> Mapping[str, Tensor | None]:
+    """A module's own buffers by name. `named_buffers` leaves out those that are None."""
+    return module._buffers
+
+
+def unsaved_buffer_names(module: nn.Module) -> set[str]:
+    """The names of a module's own buffers that were registered with `persistent=False`."""
+    return module._non_persistent_buffers_set
+
+
+def module_versions(state: Any) -> Any:
+    """The version of each module that a `state_dict` carries beside its items, or None."""
+    return getattr(state, "_metadata", None)
+
+
+def set_module_versions(state: Any, versions: Any) -> None:
+    if versions is not None:
+        state._metadata = versions
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether `torch.compile` has been applied to this function, or to this very module."""
+    if not isinstance(function, nn.Module):
+        return hasattr(function, "_torchdynamo_orig_callable")
+    compiled_in_place = getattr(function, "_compiled_call_impl", None) is not None
+    return COMPILED_CHILD in function._modules or compiled_in_place or is_compiled(function.forward)
+
+
+# Optimizers and schedulers
+
+
+def mark_as_stepped(optimizer: Any) -> None:
+    """Keep a scheduler from warning that it is stepped before its optimizer, as it would after a resume."""
+    optimizer._opt_called = True
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """Those that a `SequentialLR` or a `ChainedScheduler` is made of."""
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
+def scheduler_argument(scheduler: Any, name: str) -> Any:
+    """An argument that a scheduler has kept under its own name, with or without an underscore, or None."""
+    return getattr(scheduler, name, getattr(scheduler, f"_{name}", None))
+
+
+def one_cycle_arguments(scheduler: Any) -> dict[str, Any]:
+    """The arguments that a `OneCycleLR` keeps only in another form."""
+    phases = scheduler._schedule_phases
+    return {
+        "pct_start": round((phases[0]["end_step"] + 1) / scheduler.total_steps, 9),
+        "three_phase": len(phases) == 3,
+        "anneal_strategy": getattr(scheduler, "_anneal_func_type", None),
+    }
+
+
+# Process groups
+
+
+def group_stores() -> dict[Any, Any]:
+    """Torch's own table from each process group to its backend and its store."""
+    return torch.distributed.distributed_c10d._world.pg_map
+
+
+# Data loading
