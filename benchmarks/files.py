@@ -101,7 +101,7 @@ def table(folder):
     ours, theirs = map(statistics.median, zip(*pairs, strict=True))
     ratios = [a / b for a, b in pairs]
     spread = f"{statistics.median(ratios):.2f}x its time ({min(ratios):.2f} to {max(ratios):.2f})"
-    print(f"A million rows: Table {ours:.2f} s, pyarrow {theirs:.2f} s: {spread}, aim 2x at most", flush=True)
+    print(f"A million rows: Table {ours:.2f} s, pyarrow {theirs:.2f} s: {spread}, aim 3x at most", flush=True)
 
 
 def write_lines(path, count):

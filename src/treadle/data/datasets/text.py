@@ -1,6 +1,7 @@
-"""What all readers of text files share: finding the file, and telling what its bytes are."""
+"""Helpers for the datasets that read files: checking arguments, finding a text encoding, and comparing names."""
 
 import codecs
+import math
 import os
 import unicodedata
 from pathlib import Path
@@ -9,14 +10,7 @@ from treadle.core.errors import ConfigError, DataError
 
 PathLike = str | os.PathLike[str]
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-_BINARY = {
+_BINARY_FORMATS = {
     b"\x1f\x8b": "compressed with gzip",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ": "compressed with xz",
@@ -27,43 +21,56 @@ _BINARY = {
 
 
 def as_path(path: object, name: str = "path") -> Path:
-    """A user's path, which will still be right after a change of directory."""
+    """Return the argument `name` as an absolute path, which stays valid if the working directory changes."""
     if not isinstance(path, str | os.PathLike) or path == "":
         raise ConfigError(f"{name} must be a path, but is {path!r}.")
     return Path(path).expanduser().absolute()
 
 
-def unreadable(path: Path, error: OSError) -> DataError:
+def check_transform(transform: object, hint: str = "") -> None:
+    if not (transform is None or callable(transform)):
+        raise ConfigError(f"transform must be a function or None, but is {transform!r}.{hint}")
+
+
+def read_error(path: Path, error: OSError) -> DataError:
     return DataError(f"cannot read {path}: {error.strerror or error}. Check the path and its permissions.")
 
 
-def binary_kind(start: bytes) -> str | None:
-    """What a file is that begins with these bytes, if it is known not to be text."""
-    return next((kind for magic, kind in _BINARY.items() if start.startswith(magic)), None)
+def binary_format(start: bytes) -> str | None:
+    """Describe a file that starts with the signature of a binary format, for an error message."""
+    return next((name for magic, name in _BINARY_FORMATS.items() if start.startswith(magic)), None)
 
 
-def encoding_of_text(start: bytes, given: str | None) -> tuple[str, int]:
-    """The encoding of a file that begins with these bytes, and the length of its byte-order mark."""
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding, len(mark)
+def find_encoding(data: bytes, given: str | None, code_pages: tuple[str, ...] = ()) -> str:
+    """Return the codec for `data`: that of its byte-order mark, else `given`, else a detected one, else UTF-8."""
+    from charset_normalizer import CharsetMatch, from_bytes
+
+    # The library's own ranking takes "0,£12" for UTF-16, some UTF-8 for a code page, and "£ £" in UTF-16 for the
+    # other byte order. So UTF-16 without a mark needs a zero byte, and `preference` comes before that ranking.
+    has_zero = b"\0" in data[:4096]
+
+    def preference(match: CharsetMatch) -> tuple[bool, bool]:
+        is_utf8 = match.encoding == "utf_8" and (not has_zero or match.chaos < 1)
+        return is_utf8, has_zero and (str(match).isascii() or any(space in str(match) for space in "\n\r "))
+
+    candidates = ["utf_8", "utf_16", "utf_32", *(("utf_16_le", "utf_16_be") if has_zero else code_pages)]
+    matches = from_bytes(data, cp_isolation=candidates, preemptive_behaviour=False, threshold=math.inf)
+    best = max(matches, key=preference, default=None)
+    name = best.encoding if best and (best.bom or given is None) else given
     try:
-        name = None if given is None else codecs.lookup(given).name.removesuffix("-sig")
+        codec = codecs.lookup("utf-8" if name is None else name).name.removesuffix("-sig")
     except (LookupError, TypeError):
         raise ConfigError(f'encoding must name an encoding, such as "cp1252", but is {given!r}.') from None
-    even, odd = start[0:4096:2].count(0), start[1:4096:2].count(0)
-    if name in ("utf-16", "utf-32"):
-        return name + ("-be" if start[:1] == b"\0" else "-le"), 0
-    if name is None and max(even, odd) > min(len(start), 4096) / 8 > min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le", 0
-    return name or "utf-8", 0
+    if codec in ("utf-16", "utf-32"):  # a line from the middle of a file has no mark to give its byte order
+        return codec + ("-be" if data.startswith((b"\0", codecs.BOM_UTF16_BE)) else "-le")
+    return codec
 
 
-def composed(text: str) -> str:
-    """Text with accents as single characters. macOS stores them apart."""
+def nfc(text: str) -> str:
+    """Return `text` with each accented letter as one character. macOS file names store the accent separately."""
     return unicodedata.normalize("NFC", text)
 
 
-def folded(text: str) -> str:
-    """A name as people mean it: without regard to case, or to the spaces in and round it."""
-    return " ".join(composed(text).casefold().split())
+def name_key(text: str) -> str:
+    """Return a key under which names are equal if they differ only in case or spacing."""
+    return " ".join(nfc(text).casefold().split())

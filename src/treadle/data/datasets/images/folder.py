@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from treadle.core.errors import ConfigError, DataError, warn, whole_number
 from treadle.data.compact import Compact
-from treadle.data.datasets.text import PathLike, as_path, composed, folded, unreadable
+from treadle.data.datasets.text import PathLike, as_path, name_key, nfc, read_error
 
 NO_LABEL = -100  # which torch's losses ignore
 
@@ -97,7 +97,7 @@ class ImageFolder(Dataset[Any]):
         return image if self.transform is None else self.transform(image), int(self.labels[index])
 
     def _fingerprint(self) -> dict[str, bytes]:
-        files = composed("\n".join(self.paths)).encode(errors="backslashreplace")
+        files = nfc("\n".join(self.paths)).encode(errors="backslashreplace")
         return {"files": files, "values": repr((self.size, self.crop)).encode() + self.labels.astype("<i8").tobytes()}
 
 
@@ -114,7 +114,7 @@ def _images_in(root: Path) -> list[str]:
         raise DataError(f"{root} has no images. " + (f"{unread}. Convert them." if others else "Check the path."))
     if others:
         warn("files-left-out", f"in {root}, {unread}, and are left out. Convert any that are images.")
-    return sorted(images, key=composed)
+    return sorted(images, key=nfc)
 
 
 def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
@@ -132,7 +132,7 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
         with os.scandir(folder) as entries:
             return [entry for entry in entries if not entry.name.startswith(".") and entry.name not in _OF_SYSTEMS]
     except OSError as error:
-        raise unreadable(Path(folder), error) from error
+        raise read_error(Path(folder), error) from error
 
 
 def _by_folder(root: Path, paths: list[str], has_classes: bool) -> tuple[list[str], Sequence[str | None], list[str]]:
@@ -148,7 +148,7 @@ def _by_folder(root: Path, paths: list[str], has_classes: bool) -> tuple[list[st
     if len(inside) < len(paths):
         stray = f"{len(paths) - len(inside):,} images, such as {min(set(paths) - set(inside))}"
         warn("files-left-out", f"in {root}, {stray}, are in no class folder, and are left out.")
-    names = [composed(path.partition("/")[0]) for path in inside]
+    names = [nfc(path.partition("/")[0]) for path in inside]
     found = sorted(set(names))
     splits = [name for name in found if _SPLITS & set(re.findall("[a-z]+", name.lower()))]
     if not has_classes and len(splits) > (len(found) > 1):
@@ -156,20 +156,20 @@ def _by_folder(root: Path, paths: list[str], has_classes: bool) -> tuple[list[st
             f"{root} has the folders {', '.join(found[:5])}, which look like splits and not classes. Give one of "
             "them as the root. If they are classes, list them in classes=."
         )
-    spellings = {folded(name): name for name in found if len(name) > 1}  # A and a are two letters to tell apart
-    if not has_classes and (twins := [name for name in found if spellings.get(folded(name), name) != name]):
+    spellings = {name_key(name): name for name in found if len(name) > 1}  # A and a are two letters to tell apart
+    if not has_classes and (twins := [name for name in found if spellings.get(name_key(name), name) != name]):
         raise DataError(
-            f"{root} has the folders {twins[0]!r} and {spellings[folded(twins[0])]!r}. Merge them, or if they are two "
-            "classes, list them in classes=."
+            f"{root} has the folders {twins[0]!r} and {spellings[name_key(twins[0])]!r}. Merge them, or if they are "
+            "two classes, list them in classes=."
         )
-    empty = {composed(entry.name) for entry in _entries(str(root)) if entry.is_dir()} - set(found)
+    empty = {nfc(entry.name) for entry in _entries(str(root)) if entry.is_dir()} - set(found)
     if empty and not has_classes:
         warn("files-left-out", f"{root / min(empty)} has no images, so it is not a class.")
     return inside, names, found
 
 
 def _checked(classes: Sequence[str], names: Sequence[str | None], root: Path) -> list[str]:
-    given = [composed(str(name)) for name in classes] if isinstance(classes, list | tuple | np.ndarray) else []
+    given = [nfc(str(name)) for name in classes] if isinstance(classes, list | tuple | np.ndarray) else []
     if not given or len(set(given)) < len(given):
         raise ConfigError(f"classes must be a list that names each class once, but is {classes!r}.")
     if unknown := {name for name in names if name is not None} - set(given):

@@ -10,7 +10,7 @@ from treadle.data.datasets.tables.cells import read_cells
 from treadle.data.datasets.tables.columns import category_name, sorted_categories
 from treadle.data.datasets.tables.layout import Hints
 from treadle.data.datasets.tables.numerals import NO_CLASS
-from treadle.data.datasets.text import composed, folded
+from treadle.data.datasets.text import name_key, nfc
 
 
 def by_table(
@@ -45,8 +45,8 @@ def by_table(
     if unnamed := [path for path in paths if path not in classes]:
         note(f"{table.name} does not name {len(unnamed):,} of the images, such as {unnamed[0]}. They are left out.")
     every = sorted_categories(set(classes.values()))
-    if len({folded(name) for name in every}) < len(every):
-        twins = next((a, b) for a in every for b in every if a != b and folded(a) == folded(b))
+    if len({name_key(name) for name in every}) < len(every):
+        twins = next((a, b) for a in every for b in every if a != b and name_key(a) == name_key(b))
         raise DataError(f"{table} has the classes {twins[0]!r} and {twins[1]!r}. Spell them alike, or further apart.")
     kept = [path for path in paths if path in classes]
     return kept, [classes[path] for path in kept], every
@@ -57,11 +57,11 @@ class _Finder:
 
     def __init__(self, root: Path, paths: list[str]) -> None:
         self.prefixes = (f"{root.as_posix()}/", f"{root.name}/")
-        self.exact = {composed(path): path for path in paths}
+        self.exact = {nfc(path): path for path in paths}
         self.loose: dict[str, list[str]] = {}
 
     def __call__(self, cell: str) -> list[str]:
-        cell = posixpath.normpath(composed(cell).replace("\\", "/"))
+        cell = posixpath.normpath(nfc(cell).replace("\\", "/"))
         for name in (cell, *(cell.removeprefix(prefix) for prefix in self.prefixes)):
             if name in self.exact:
                 return [self.exact[name]]

@@ -18,7 +18,7 @@ import numpy as np
 
 from treadle.core.errors import DataError, missing_extra, note, notes_to
 from treadle.data.datasets.tables.layout import Hints, Layout, layout_of, rows_of
-from treadle.data.datasets.text import binary_kind, encoding_of_text, folded, unreadable
+from treadle.data.datasets.text import binary_format, find_encoding, name_key, read_error
 
 try:
     import pyarrow as pa
@@ -50,7 +50,7 @@ class Cells:
 
     def find(self, name: str) -> str | None:
         """The column that a user means by a name."""
-        alike = [each for each in self.columns if folded(each) == folded(name)]
+        alike = [each for each in self.columns if name_key(each) == name_key(name)]
         return name if name in self.columns else alike[0] if len(alike) == 1 else None
 
     def named(self, name: str) -> str:
@@ -101,7 +101,7 @@ def read_cells(path: Path, hints: Hints, may_be_numbers: Callable[[str], bool]) 
     except (pa.ArrowException, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DataError(f"{path} is damaged or cut short: {error}. Copy it again.") from error
     except OSError as error:
-        raise unreadable(path, error) from error
+        raise read_error(path, error) from error
     return _Delimited(path, _in_utf8(data, hints.encoding, path), hints).cells(may_be_numbers)
 
 
@@ -253,30 +253,23 @@ def _row_number(path: Path, encoding: str | None, delimiter: str, header_end: in
 
 
 def _in_utf8(data: bytes, given: str | None, path: Path) -> bytes:
-    if kind := binary_kind(data):
+    """Convert a file's bytes to UTF-8 without a byte-order mark, which is what Arrow parses."""
+    if kind := binary_format(data):
         raise DataError(f"{path} is {kind}. Save the table as CSV, TSV or Parquet.")
-    encoding, mark = encoding_of_text(data[:4096], given)
-    data = data[mark:] if mark else data
-    if encoding != "utf-8" or not data.isascii():
+    codec = find_encoding(data, given, code_pages=("cp1252",))
+    if codec == "cp1252" and given is None:
+        note(f"{path.name} is not in UTF-8, so it is read as Windows-1252. If its names look wrong, give encoding=.")
+    if codec != "utf-8" or not data.isascii():
         try:
-            text = data.decode(encoding)
-            data = data if encoding == "utf-8" and text[:1] != "\ufeff" else text.lstrip("\ufeff").encode()
+            data = data.decode(codec).lstrip("\ufeff").encode()
         except UnicodeDecodeError as error:
-            data = _from_windows(data, error, path, may_try=not (given or mark))
+            line = data.count(b"\n", 0, error.start) + 1
+            raise DataError(
+                f"{path}, line {line}, is not in {codec}. Save it as UTF-8, or give its encoding=."
+            ) from None
     if b"\0" in data[:_START]:
         raise DataError(f"{path} is not text. Save the table as CSV, TSV or Parquet, or give its encoding=.")
-    return data.removesuffix(b"\x1a")  # an end mark of old programs
-
-
-def _from_windows(data: bytes, error: UnicodeDecodeError, path: Path, may_try: bool) -> bytes:
-    """Text as Western spreadsheets save it. If that is wrong, it garbles names, but no number."""
-    if may_try and data[: error.start].isascii() and "\ufffd" not in (text := data.decode("cp1252", "replace")):
-        note(f"{path.name} is not in UTF-8, so it is read as Windows-1252. If its names look wrong, give encoding=.")
-        return text.encode()
-    line = data.count(b"\n", 0, error.start) + 1
-    raise DataError(
-        f"{path}, line {line}, is not in {error.encoding}. Save it as UTF-8, or give its encoding=."
-    ) from None
+    return data.removesuffix(b"\x1a")  # the end-of-file mark of DOS programs
 
 
 def _named(names: list[str], path: Path) -> tuple[list[str], list[str]]:

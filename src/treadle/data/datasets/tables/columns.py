@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from treadle.core.errors import DataError, note
 from treadle.data.datasets.tables import numerals
 from treadle.data.datasets.tables.cells import Cells
-from treadle.data.datasets.text import composed, folded
+from treadle.data.datasets.text import name_key, nfc
 
 Kind = Literal["numeric", "categorical"]
 
@@ -87,14 +87,14 @@ def read_target(cells: Cells, name: str, kind: Kind | None) -> Column:
 
 def category_name(text: str) -> str:
     """A cell as a category. A column of whole numbers with a gap in it is often written as 1.0, 2.0."""
-    return re.sub(r"^(-?[0-9]+)[.,]0$", r"\1", composed(text))
+    return re.sub(r"^(-?[0-9]+)[.,]0$", r"\1", nfc(text))
 
 
 def sorted_categories(names: Iterable[str]) -> list[str]:
     """Whole numbers by their value, then the rest by the alphabet."""
     return sorted(
         names,
-        key=lambda name: (0, int(name), name) if re.fullmatch(r"-?[0-9]{1,30}", name) else (1, folded(name), name),
+        key=lambda name: (0, int(name), name) if re.fullmatch(r"-?[0-9]{1,30}", name) else (1, name_key(name), name),
     )
 
 
@@ -127,7 +127,7 @@ def _plain_categories(cells: Cells, column: Column) -> Column:
     assert column.categories is not None
     remedy, seen = f'If it is meant, give categorical=["{column.name}"].', dict[str, str]()
     for number, category in enumerate(column.categories):
-        if (twin := seen.setdefault(folded(category), category)) != category:
+        if (twin := seen.setdefault(name_key(category), category)) != category:
             raise _refusal(
                 cells, column.name, column.values == number, f"is {twin!r} elsewhere", f"Spell them alike. {remedy}"
             )

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from treadle.core.errors import DataError
-from treadle.data.datasets.text import composed, folded
+from treadle.data.datasets.text import name_key, nfc
 
 _DELIMITERS = "\t;|,"  # in order of preference, since a comma may be a decimal mark
 _SAMPLE_ROWS = 300
@@ -82,7 +82,7 @@ def _reading(text: str, delimiter: str, hints: Hints, is_declared: bool) -> Layo
         place = _header_among(rows, hints)
     if place >= len(rows) - 1:
         return None
-    names = [" ".join(composed(name).split()) for name in rows[place].cells]
+    names = [" ".join(nfc(name).split()) for name in rows[place].cells]
     return Layout(delimiter, names, rows[place], [] if skip else rows[:place], rows[place + 1 :])
 
 
@@ -108,7 +108,7 @@ def _merit(layout: Layout, hints: Hints) -> tuple[float, ...]:
 
 
 def _has_wanted(cells: list[str], hints: Hints) -> bool:
-    return bool(hints.wanted) and set(map(folded, hints.wanted)) <= set(map(folded, cells))
+    return bool(hints.wanted) and set(map(name_key, hints.wanted)) <= set(map(name_key, cells))
 
 
 def _unquoted(cell: str) -> str:

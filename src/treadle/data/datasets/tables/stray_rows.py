@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from treadle.core.errors import DataError
 from treadle.data.datasets.tables import numerals
 from treadle.data.datasets.tables.cells import Cells
-from treadle.data.datasets.text import folded
+from treadle.data.datasets.text import name_key
 
 _TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt", "totaal", "totale")
 
@@ -20,7 +20,7 @@ def refuse_stray_rows(cells: Cells, declared: Collection[str]) -> None:
     for name in (name for name in texts if name not in declared):
         last = len(cells.columns[name]) - 1
         cell = cells.cell(last, name)
-        if folded(cell).rstrip(":") in _TOTALS and _rows_with(cells, name, cell).sum() == 1:
+        if name_key(cell).rstrip(":") in _TOTALS and _rows_with(cells, name, cell).sum() == 1:
             raise DataError(
                 f"{cells.place(last, name)}: {cell!r} marks a row of totals. Remove the row. If it is meant, give "
                 f'categorical=["{name}"].'

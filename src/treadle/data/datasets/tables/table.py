@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from treadle.core.errors import ConfigError, DataError, one_of, warn, whole_number
 from treadle.data.datasets.arrays import Arrays
 from treadle.data.datasets.tables.layout import Hints
-from treadle.data.datasets.text import PathLike, as_path, folded
+from treadle.data.datasets.text import PathLike, as_path, name_key
 from treadle.data.encoding import FILE, FORMAT, Encoding, encoding_of
 
 if TYPE_CHECKING:
@@ -72,17 +72,17 @@ class Table(Arrays):
         kinds |= dict.fromkeys(_names("categorical", categorical), "categorical")
         fitted = None if like is None else _encoding_from(like)
         if fitted is not None:
-            is_other = targets and list(map(folded, targets)) != list(map(folded, fitted["targets"]))
+            is_other = targets and list(map(name_key, targets)) != list(map(name_key, fitted["targets"]))
             if is_other or chosen or exclude or kinds or fill is not None or standardize or not one_hot:
                 raise ConfigError("like= decides the columns and how they are read. Leave out the other arguments.")
             chosen = [each["name"] for each in fitted["features"]]
             kinds = {each["name"]: _kind(each) for each in fitted["features"]}
             kinds |= dict.fromkeys(fitted["targets"], "categorical" if "classes" in fitted else "numeric")
         hints = _hints(delimiter, decimal, encoding, header, (*targets, *chosen))
-        used = {*map(folded, [*chosen, *targets, *(fitted["targets"] if fitted else ())])}
-        no_numbers = {*map(folded, [*_names("exclude", exclude), *(k for k in kinds if kinds[k] == "categorical")])}
+        used = {*map(name_key, [*chosen, *targets, *(fitted["targets"] if fitted else ())])}
+        no_numbers = {*map(name_key, [*_names("exclude", exclude), *(k for k in kinds if kinds[k] == "categorical")])}
         self._cells = read_cells(
-            self.path, hints, lambda name: folded(name) not in no_numbers and (not chosen or folded(name) in used)
+            self.path, hints, lambda name: name_key(name) not in no_numbers and (not chosen or name_key(name) in used)
         )
         if fitted is None:
             self._read(self._cells, targets, chosen, _names("exclude", exclude), kinds, fill)
@@ -115,7 +115,7 @@ class Table(Arrays):
         from treadle.data.datasets.tables.columns import category_name
 
         texts, positions = np.unique(self.column(name).astype(str), return_inverse=True)
-        return np.array([folded(category_name(text)) for text in texts])[positions]
+        return np.array([name_key(category_name(text)) for text in texts])[positions]
 
     def _parts(self, parts: Sequence[Any]) -> list[Self]:
         """A table for each set of rows. All are encoded as the first requires."""
@@ -232,13 +232,13 @@ class Table(Arrays):
         """Each row's position among the known categories, or their count for one that is not among them."""
         assert column.categories is not None
         exact = {name: number for number, name in enumerate(known)}
-        loose = {folded(name): number for name, number in exact.items()}
+        loose = {name_key(name): number for name, number in exact.items()}
         loose = (
             loose
-            if len(loose) == len(exact) and len(set(map(folded, column.categories))) == len(column.categories)
+            if len(loose) == len(exact) and len(set(map(name_key, column.categories))) == len(column.categories)
             else {}
         )
-        table = [exact.get(name, loose.get(folded(name), len(known))) for name in column.categories]
+        table = [exact.get(name, loose.get(name_key(name), len(known))) for name in column.categories]
         values = column.values[self._rows()]
         numbered: NDArray[np.int64] = np.array(table, np.int64)[values]
         if (unseen := numbered == len(known)).any():
