@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/pytest -q -n 4 --dist loadgroup
 FASHION := /usr/share/datasets/fashion-mnist
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
@@ -10,13 +11,20 @@ debian = @if ($(2)) >/dev/null; then :; \
 	elif command -v apt-get >/dev/null; then $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends $(1); \
 	else echo "Without $(1), the tests that need it are skipped."; fi
 
-.PHONY: demo test lint format check-install bench fashion-mnist fortunes browser
+.PHONY: demo test test-slow test-all lint format check-install bench fashion-mnist fortunes browser
 
 demo: .venv/.demo
 	$(BIN)/treadle demo
 
-test: .venv/.dev fashion-mnist fortunes browser
-	$(BIN)/pytest -q -n 4 --dist loadgroup
+# Offline, so that a test that downloads a model fails until it is marked slow.
+test: .venv/.dev
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow"
+
+test-slow: .venv/.dev fashion-mnist fortunes browser
+	$(PYTEST) -m slow
+
+test-all: .venv/.dev fashion-mnist fortunes browser
+	$(PYTEST)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

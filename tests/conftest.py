@@ -20,9 +20,23 @@ def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
         gc.collect()
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects by the marks
 def pytest_collection_modifyitems(items):
-    """The longest go first, so that no core is idle at the end."""
-    items.sort(key=lambda item: item.path.name != "test_examples.py")
+    _mark_slow_start_methods(items)
+    items.sort(key=lambda item: item.path.name != "test_examples.py")  # the longest first, so that no core ends idle
+
+
+def _mark_slow_start_methods(items):
+    """Where a test runs under fork too, its other start methods are slow, as each of their workers imports torch."""
+    forking = {item.function for item in items if _has_parameter(item, "fork")}
+    for item in items:
+        if item.function in forking and _has_parameter(item, "spawn", "forkserver"):
+            item.add_marker(pytest.mark.slow)
+
+
+def _has_parameter(item, *texts):
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return any(isinstance(value, str) and value in texts for value in values)
 
 
 def pytest_runtest_setup(item):

@@ -23,6 +23,7 @@ def _path_restored(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not DEBIAN_FOLDER.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_fashion_mnist_learns_from_a_few_real_images():
     recipe = ROOT / "examples/fashion_mnist.py"
@@ -68,7 +69,14 @@ def test_a_pages_code_runs_and_learns(page):
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.parametrize("example", ["fashion_mnist", "image_folder", "wine"])
+@pytest.mark.parametrize(
+    "example",
+    [
+        pytest.param("fashion_mnist", marks=pytest.mark.slow),
+        pytest.param("image_folder", marks=pytest.mark.slow),
+        "wine",
+    ],
+)
 def test_an_example_passes_check(example):
     if example != "wine" and not DEBIAN_FOLDER.exists():
         pytest.skip("needs Debian's dataset-fashion-mnist")
@@ -87,6 +95,7 @@ RECIPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_learns_and_passes_check_and_verify(name):
     needed, settings, column, least, most = RECIPES[name]
@@ -115,6 +124,7 @@ def small_stand_in(name):
     return {"name": "small", "lr": 0.01}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["loading", "workers", "streams", "datasets", "tables", "packs", "check", "results"])
 def test_a_pages_code_runs_as_a_script(page):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"))
@@ -124,12 +134,14 @@ def test_a_pages_code_runs_as_a_script(page):
     assert (bool(blocks), result.returncode, warnings) == (True, 0, []), result.stderr
 
 
+@pytest.mark.slow
 def test_the_table_example_learns_and_predicts_from_its_run():
     output = subprocess.check_output([sys.executable, ROOT / "examples/wine.py"], text=True)
     assert max(line["valid_accuracy"] for line in log_of("runs/wine") if "valid_accuracy" in line) > 0.9
     assert output.endswith("Predicted: ['class_0', 'class_1', 'class_2']\n")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not DEBIAN_FOLDER.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_the_folder_example_learns_from_real_images_and_alike_from_their_pack():
     command = [sys.executable, "-m", "treadle", "train", ROOT / "examples/image_folder.py", "--limit", "1500"]

@@ -52,6 +52,7 @@ def test_a_recipe_for_an_amount_trains_as_written():
     assert trained("--table", "t.csv", "--target", "price", "--fill", "median")["valid_mae"] < 10_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_json", [False, True])
 def test_a_recipe_for_text_trains_as_written(as_json):
     lines = (ROOT / "LICENSE").read_text().splitlines() * 8

@@ -85,6 +85,7 @@ def test_a_changed_setting_is_a_message_with_a_flag_that_works(capsys):
     assert [line["lr"] for line in log_of("runs/points")] == [0.1, 0.2]
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_run_also_with_spawned_workers_in_another_process():
     Path("my recipes").mkdir()
     Path("my recipes/points.py").write_text(RECIPE)

@@ -31,6 +31,7 @@ def test_a_planted_mistake_is_found(code, make):
     assert (code in found, set(found) - {code} - effects) == (True, set()), found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", HEALTHY)
 def test_a_healthy_job_has_no_finding_and_gets_no_warning(kind, seed):

@@ -62,6 +62,7 @@ def test_on_a_cpu_the_search_stops_before_the_machine_is_full(monkeypatch):
     assert (8 <= result.largest <= 32, "might not fit" in result.limit) == (True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
 def test_a_real_limit_on_memory_is_found():
     script = """

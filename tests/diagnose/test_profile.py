@@ -62,6 +62,7 @@ def names(report):
     return [remedy.name for remedy in report.remedies]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Loader, DataLoader])
 def test_reads_that_wait_are_the_bottleneck_and_workers_and_a_pack_are_tried(kind, capsys):
     report = profiled(sleeping(0.01), kind)
@@ -73,11 +74,13 @@ def test_reads_that_wait_are_the_bottleneck_and_workers_and_a_pack_are_tried(kin
     assert json.loads(json.dumps(report.as_dict()))["advice"] == report.advice
 
 
+@pytest.mark.slow
 def test_random_work_on_each_example_cannot_be_packed():
     report = profiled(lambda x: jittered(computing(x)), seconds=8)  # long, as a paused machine looks like I/O
     assert (report.loading, "batch-augmentation" in names(report), "packing" in names(report)) == ("cpu", True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["collate", "batch_transform", "forward", "backward", "optimizer"])
 def test_time_is_put_down_to_the_part_that_took_it(part, timed_by):
     clock = timed_by(Clock())
@@ -115,6 +118,7 @@ def test_a_planted_wait_is_measured_and_so_is_the_gain_without_it(share, timed_b
     assert report.examples_per_s["together"] == pytest.approx(80, rel=0.01)
 
 
+@pytest.mark.slow
 def test_starting_workers_is_counted_apart():
     @functools.cache
     def start(_):
@@ -131,6 +135,7 @@ def test_starting_workers_is_counted_apart():
     assert "num_workers=0" in report.advice[names(report).index("workers")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Loader, DataLoader])
 def test_a_dataset_that_needs_its_worker_init_fn_keeps_a_worker(kind):
     def connect(_):
@@ -140,6 +145,7 @@ def test_a_dataset_that_needs_its_worker_init_fn_keeps_a_worker(kind):
     assert (report.loading, report.seconds["read"] > 0.02, "num_workers=0" in str(report)) == ("io", True, False)
 
 
+@pytest.mark.slow
 def test_resizing_large_photos_in_each_epoch_is_named():
     Path("photos/a").mkdir(parents=True)
     for number in range(10):
@@ -149,6 +155,7 @@ def test_resizing_large_photos_in_each_epoch_is_named():
     assert {"resize-once", "packing"} <= set(names(treadle.profile(made, seconds=1)))
 
 
+@pytest.mark.slow
 def test_a_fused_optimizer_is_tried_where_the_optimizer_takes_the_time(timed_by):
     timed_by(time.thread_time)
     model = nn.Sequential(*(nn.Linear(10, 10) for _ in range(100)))

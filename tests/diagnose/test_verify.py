@@ -51,6 +51,7 @@ def verified(fault):
     return report["comparisons"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "exact", "step", "what", "cause"),
     [
@@ -73,6 +74,7 @@ def test_a_sound_function_without_a_file_is_exact(capsys):
     assert "Exact" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_script_that_would_verify_itself_for_ever_is_told_why():
     Path("script.py").write_text(RECIPE + "treadle.verify(build)")
     assert "Put the call under" in subprocess.run([sys.executable, "script.py"], capture_output=True, text=True).stderr

@@ -20,6 +20,7 @@ def result(name, rank=0):
     return torch.load(f"{name}/rank-{rank}.pt", weights_only=False)
 
 
+@pytest.mark.slow
 def test_three_ranks_on_two_nodes():
     meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     nodes = [
@@ -37,6 +38,7 @@ def test_three_ranks_on_two_nodes():
     assert_equal(first["resumed"], first["whole"])
 
 
+@pytest.mark.slow
 def test_a_killed_rank_costs_only_the_steps_since_the_last_save():
     status, _, errors = torchrun(2, "killed", options=["--max-restarts=1"])
     assert status == 0, errors[-5000:]
@@ -44,6 +46,7 @@ def test_a_killed_rank_costs_only_the_steps_since_the_last_save():
     assert_close(result("killed")["outcome"], fitted(job()))
 
 
+@pytest.mark.slow
 def test_a_failure_while_the_others_wait_inside_the_model_ends_them_too():
     status, _, errors = torchrun(2, "failing_inside_a_sharded_model")
     assert (status != 0, "Crash: planted" in errors, "Timeout (" in errors) == (True, True, False)  # the watchdog's
@@ -67,6 +70,7 @@ def build():
 """
 
 
+@pytest.mark.slow
 def test_the_command_starts_ranks_and_a_signal_to_it_saves():
     Path("recipe.py").write_text(RECIPE)
     command = [sys.executable, "-m", "treadle", "train", "recipe.py", "--ranks", "2"]

@@ -59,6 +59,7 @@ def build(lr: float = 0.01, epochs: int = 2, fast: bool = False):
 """
 
 
+@pytest.mark.slow
 def test_runs_are_ordinary_a_failure_is_reported_and_only_what_is_missing_runs_again(capsys, monkeypatch):
     def compare():
         status = main(["compare", "recipe.py", "--vary", "lr=1e-5,0.01,0.5", "--vary", "fast=true", "--json"])

@@ -34,6 +34,7 @@ def text_of(dom):
     return html.unescape(re.sub("<[^>]*>", "\n", dom))
 
 
+@pytest.mark.slow
 def test_a_runs_page_has_everything_and_users_text_stays_text():
     x = torch.randn(40, 3)
     train, valid = Arrays(x, x.argmax(1)), Arrays(x + 0.3, x.argmax(1))
@@ -57,6 +58,7 @@ def test_a_runs_page_has_everything_and_users_text_stays_text():
     assert (text_of(dom).count(ODD) >= 5, dom.count('class="best"')) == (True, 1)
 
 
+@pytest.mark.slow
 def test_several_runs_share_a_page_and_are_listed_by_what_differs(capsys):
     for lr in (0.01, 0.1):
         noisy_job(lr=lr, config={"lr": lr, "same": 1}).fit(run_dir=f"runs/a/{lr}")

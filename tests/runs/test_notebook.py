@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from jupyter_client.manager import start_new_kernel
 
 from tests.helpers import ROOT, assert_equal, checkpoints, noisy_job, on_disk
@@ -24,6 +25,7 @@ def job():
 """
 
 
+@pytest.mark.slow
 def test_progress_and_plots_show_and_an_interrupt_saves():
     environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
     manager, client = start_new_kernel(env=environment)

@@ -43,6 +43,7 @@ def assert_resumes_to_the_reference(loader):
     assert_equal(on_disk("run"), on_disk("reference"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "where", "loader", "step"),
     [
@@ -71,6 +72,7 @@ def test_a_signal_to_the_whole_group_finishes_the_step_and_saves(number, where, 
     assert_resumes_to_the_reference(loader)
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_ends_a_step_that_hangs():
     with script("hang") as process:
         workers = paused(process)
@@ -92,6 +94,7 @@ def test_the_programs_own_handler_runs_after_the_save():
         assert process.returncode == 128 + signal.SIGTERM
 
 
+@pytest.mark.slow
 def test_a_second_process_is_refused_until_the_first_is_killed():
     with script("pause_in", "training", "stock") as process:
         workers, before = paused(process), files_in("run")
@@ -109,6 +112,7 @@ def test_a_second_process_is_refused_until_the_first_is_killed():
         assert_gone(workers)
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_write_loses_nothing():
     with script("kill_at_each_write") as process:
         errors = process.communicate(timeout=600)[1]

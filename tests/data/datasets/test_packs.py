@@ -212,6 +212,7 @@ def test_a_disk_that_fills_up_leaves_the_old_pack():
     assert (list(Packed("p")), leftovers()) == ([1], [])
 
 
+@pytest.mark.slow
 @posix
 @pytest.mark.parametrize(("function", "call"), [("fsync", 1), ("rename", 1), ("rename", 2), ("unlink", 3)])
 def test_a_kill_at_any_stage_leaves_no_part_of_a_pack(function, call):
@@ -226,6 +227,7 @@ def test_a_kill_at_any_stage_leaves_no_part_of_a_pack(function, call):
     assert (list(pack([4], "p")), leftovers()) == ([4], [])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's figure for peak memory")
 def test_packing_holds_little_of_the_data_in_memory():
     result = python(

@@ -94,6 +94,7 @@ def stored(state):
     return torch.load(file, weights_only=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_any_position_resumes_exactly_and_opens_no_finished_shard(seed):
     draw, opened = random.Random(seed), []

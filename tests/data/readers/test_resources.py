@@ -57,6 +57,7 @@ def test_generators_are_found_in_closures_and_in_each_of_many_parts():
     assert torch.equal(*(torch.cat(list(Loader(dataset, 8, seed=0, num_workers=n, **options))) for n in (0, 2)))
 
 
+@pytest.mark.slow
 @forks
 def test_a_generator_that_is_made_on_first_use_or_stands_behind_many_objects_is_seeded_too():
     class Lazy:
@@ -134,6 +135,7 @@ def test_compact_is_a_sequence():
             compact[index]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="measures forked workers")
 def test_workers_do_not_come_to_copy_a_compact_list_of_500_000_paths(capsys):
     def growth(paths):

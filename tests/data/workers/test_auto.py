@@ -161,6 +161,7 @@ def test_reads_that_wait_get_more_workers_than_cores_and_the_batches_stay_the_sa
     assert not workers_alive()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize(
     "dataset", [Costly(90), Stream([range(30)] * 3, iter, shuffle=True, buffer=7, transform=Costly(0).__getitem__)]

@@ -63,6 +63,7 @@ def test_a_failing_example_is_named_without_workers():
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
 
 
+@pytest.mark.slow
 @posix
 def test_a_hang_in_c_is_timed_out():
     with pytest.raises(treadle.DataError, match="timed out after 4 s, while reading example 5"):

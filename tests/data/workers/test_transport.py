@@ -184,6 +184,7 @@ def test_a_batch_that_another_loaders_workers_inherited_does_not_change():
             assert holds(next(iter(other)), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("persistent", "keeps"), [(False, False), (True, False), (False, True)])
 def test_memory_and_descriptors_stay_bounded_over_100_epochs_of_changing_shapes(persistent, keeps):
     class Varying:

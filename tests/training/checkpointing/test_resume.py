@@ -52,6 +52,7 @@ def test_stop_after_each_step_and_resume_with_other_workers(step, workers):
     assert_equal(on_disk("run"), on_disk("reference"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", range(40))
 @on_purpose("batch-of-one")
 def test_any_run_with_any_interruptions_equals_the_uninterrupted_one(case):
@@ -515,6 +516,7 @@ class Cursor(IterableDataset):
         vars(self).update(state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", range(1, 8))
 @pytest.mark.parametrize("make", [Cursor, lambda: Loader(Cursor(), 2), lambda: Loader(Cursor(), 2, num_workers=1)])
 def test_a_streams_own_state_is_kept(make, step):
