@@ -12,8 +12,8 @@ from treadle.data import ImageFolder, pack
 from treadle.recipes import new
 from treadle.training.recipe import load_function
 
-_OF_TABLES = ("exclude", "categorical", "numeric", "fill", "delimiter", "decimal", "encoding", "header")
-_BELONGING = {"images": ("labels", "columns"), "table": ("target", *_OF_TABLES), "text": ("field", "encoding")}
+_TABLE_FLAGS = ("exclude", "categorical", "numeric", "fill", "delimiter", "decimal", "encoding", "header")
+_FLAGS_BY_SOURCE = {"images": ("labels", "columns"), "table": ("target", *_TABLE_FLAGS), "text": ("field", "encoding")}
 
 
 def describe_new(parser: argparse.ArgumentParser) -> None:
@@ -27,21 +27,19 @@ def describe_new(parser: argparse.ArgumentParser) -> None:
     table.add_argument("--target", metavar="COLUMN", help="the column to predict")
     for name, text in {"exclude": "to leave out", "categorical": "of categories", "numeric": "of numbers"}.items():
         table.add_argument(f"--{name}", nargs="+", action="extend", metavar="COLUMN", help=f"columns {text}")
-    table.add_argument(
-        "--fill", type=_number_or_word, metavar="VALUE", help="for cells without a number; or mean, median"
-    )
+    table.add_argument("--fill", type=_number_or_word, metavar="VALUE", help="for missing numbers; or mean, median")
     for name in ("delimiter", "decimal", "encoding"):
-        table.add_argument(f"--{name}", help="if it is not worked out")
+        table.add_argument(f"--{name}", help="default: detected from the file")
     table.add_argument("--header", nargs="+", metavar="ROW|NAME", help="the row with the columns' names, or the names")
     parser.add_argument_group("with --text").add_argument("--field", help="the key of the text in JSON (default: text)")
 
 
 def run_new(options: argparse.Namespace) -> None:
     given = {name for name, value in vars(options).items() if value is not None}
-    allowed = {name for kind in given & set(_BELONGING) for name in _BELONGING[kind]}
-    for kind, names in _BELONGING.items():
-        if strays := given & set(names) - allowed:
-            raise ConfigError(f"--{min(strays)} goes with --{kind}.")
+    allowed = {name for kind in given & set(_FLAGS_BY_SOURCE) for name in _FLAGS_BY_SOURCE[kind]}
+    for kind, names in _FLAGS_BY_SOURCE.items():
+        if misplaced := (given & set(names)) - allowed:
+            raise ConfigError(f"--{min(misplaced)} goes with --{kind}.")
     if options.table and options.target is None:
         raise ConfigError("--table needs --target COLUMN, the column to predict.")
     if options.header and len(options.header) == 1 and options.header[0].isdecimal():
@@ -50,12 +48,14 @@ def run_new(options: argparse.Namespace) -> None:
     if options.images:
         text = new.for_images(options.images, options.labels, options.columns)
     elif options.table:
-        text = new.for_table(options.table, options.target, {name: getattr(options, name) for name in _OF_TABLES})
+        text = new.for_table(options.table, options.target, {name: getattr(options, name) for name in _TABLE_FLAGS})
+    elif options.text:
+        text = new.for_text(options.text, options.field, options.encoding)
     else:
-        text = new.for_text(options.text, options.field, options.encoding) if options.text else new.blank()
+        text = new.from_template("template", {})
     new.write(path, text)
-    blanks = "" if given & set(_BELONGING) else "; put your data and model in the places marked TODO"
-    print(f"Wrote {path}. It trains as it is{blanks}.\n  treadle train {shlex.quote(str(path))}")
+    advice = "" if given & set(_FLAGS_BY_SOURCE) else "; put your data and model in the places marked TODO"
+    print(f"Wrote {path}. It trains as it is{advice}.\n  treadle train {shlex.quote(str(path))}")
 
 
 def describe_pack(parser: argparse.ArgumentParser) -> None:
@@ -64,25 +64,26 @@ def describe_pack(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--num-workers", type=_number_or_word, default="auto", metavar="N", help="default: auto")
     parser.add_argument("--on-error", choices=("raise", "skip"), default="raise", help="for examples that fail")
     parser.add_argument("--max-skipped", type=int, metavar="N", help="default: 100, or 1%% if that is more")
-    parser.add_argument("--overwrite", action="store_true", help="pack again even if no change shows")
+    parser.add_argument("--overwrite", action="store_true", help="pack again even if the source seems unchanged")
     images = parser.add_argument_group("for a folder of images")
     images.add_argument("--size", type=int, nargs="+", metavar="PIXELS", help="a side, or a height and a width")
-    images.add_argument("--crop", action="store_true", default=None, help="keep the proportions, and cut off the edges")
+    images.add_argument("--crop", action="store_true", default=None, help="keep the aspect ratio, and crop the centre")
     images.add_argument("--max-pixels", type=int, metavar="N", help="the largest image to accept")
     _describe_labels(images)
 
 
 def run_pack(options: argparse.Namespace) -> None:
     names = ("size", "crop", "max_pixels", "labels", "columns")
-    of_images = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+    image_options = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
     file, _, function = options.source.rpartition(":")
     if Path(options.source).is_dir():
-        size = {"size": options.size[0]} if len(options.size or ()) == 1 else {}
-        dataset: Any = ImageFolder(options.source, **of_images | size)
+        if options.size and len(options.size) == 1:
+            image_options["size"] = options.size[0]
+        dataset: Any = ImageFolder(options.source, **image_options)
     elif not file.endswith(".py"):
         raise ConfigError(f"{options.source} is not a folder of images, nor FILE.py:FUNCTION.")
-    elif of_images:
-        raise ConfigError(f"--{min(of_images).replace('_', '-')} is for a folder of images.")
+    elif image_options:
+        raise ConfigError(f"--{min(image_options).replace('_', '-')} is for a folder of images.")
     else:
         seeds.seed(0)
         dataset = load_function(Path(file), function, "a dataset")()
@@ -94,7 +95,7 @@ def run_pack(options: argparse.Namespace) -> None:
 
 def _describe_labels(group: Any) -> None:
     group.add_argument("--labels", type=Path, metavar="FILE", help="a table of file names and classes")
-    group.add_argument("--columns", nargs=2, metavar=("FILES", "CLASSES"), help="which two, if it has more")
+    group.add_argument("--columns", nargs=2, metavar=("FILES", "CLASSES"), help="which columns of that table to use")
 
 
 def _number_or_word(text: str) -> float | str:

@@ -14,7 +14,7 @@ from treadle.core.errors import ConfigError, whole_number
 from treadle.core.seeds import RngStream, checked_seed, derive
 from treadle.data.datasets.arrays import Arrays, arrays_of
 from treadle.data.datasets.gather import Rows
-from treadle.data.datasets.tables.table import Table
+from treadle.data.datasets.tables.table import Table, group_keys
 from treadle.data.fingerprint import length_of
 
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly between 0 and 1, however many are taken
@@ -104,7 +104,7 @@ def _looked_up(dataset: Any, what: Any) -> NDArray[Any] | None:
         inner = _looked_up(dataset.dataset, what)
         return None if inner is None else inner[np.asarray(dataset.indices)]
     if isinstance(dataset, Table):
-        return dataset.labels if what is True else dataset._values_of(what)
+        return dataset.labels if what is True else group_keys(dataset, what)
     name, found = "label" if what is True else what, None
     if name in (getattr(dataset, "column_names", None) or ()):  # Hugging Face's
         found = dataset.with_format("arrow")[name]
@@ -119,7 +119,7 @@ def _looked_up(dataset: Any, what: Any) -> NDArray[Any] | None:
 
 def _subsets(dataset: Any, parts: Sequence[Rows]) -> list[Any]:
     if isinstance(dataset, Table):
-        return dataset._parts(parts)
+        return dataset.subsets(parts)
     # An array gives Python's own integers, as datasets expect, and forked workers do not come to copy it.
     return [Subset(dataset, array.array("q", rows.astype(np.int64).tobytes())) for rows in parts]
 

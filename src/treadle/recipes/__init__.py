@@ -7,7 +7,7 @@ from treadle.training.recipe import Build
 
 
 def demo() -> Build:
-    """The `build` of the demo, which needs an extra."""
+    """Return the demo's `build` function. The demo needs scikit-learn."""
     if importlib.util.find_spec("sklearn") is None:
         raise ConfigError(
             "the demo reads its digits from scikit-learn, which is not installed. Install it with: "

@@ -18,7 +18,7 @@ def build(
     train_set, valid_set = split(images, 0.2, stratify=True)
 
     model = nn.Sequential(
-        # These two act in training only. Take out the flip if a mirror image is another class, as with letters.
+        # Crop and flip run only in training. Remove the flip if mirroring changes the class, as with letters.
         RandomCrop(size, padding=size // 16),
         RandomFlip(),
         Normalize(0.5, 0.25),

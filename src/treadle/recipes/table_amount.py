@@ -1,4 +1,4 @@
-"""A small network that predicts an amount from a table's columns. Train it with `treadle train <this file>`."""
+"""A small network for regression on a table's columns. Train it with `treadle train <this file>`."""
 
 from pathlib import Path
 
@@ -27,7 +27,7 @@ def build(
 
 
 class InUnitsOf(nn.Module):
-    """Lets the layers before it work near 0 and 1, however large the targets are."""
+    """Scales outputs to the targets' mean and standard deviation, so the layers before it work at unit scale."""
 
     def __init__(self, targets: torch.Tensor) -> None:
         super().__init__()

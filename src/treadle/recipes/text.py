@@ -39,11 +39,11 @@ def encode(line: Any) -> bytes:
 
 
 def batch_of(lines: list[bytes], length: int, anywhere: bool = False) -> Any:
-    """Inputs, and the bytes that follow them. Of a long line, its beginning or a stretch from anywhere in it."""
+    """Collate inputs and next-byte targets. A long line is cut to `length`, from a random start if `anywhere`."""
     starts = [random.randrange(max(len(line) - length, 1)) if anywhere else 0 for line in lines]
-    stretches = [list(line[start : start + length + 1]) for line, start in zip(lines, starts, strict=True)]
+    windows = [list(line[start : start + length + 1]) for line, start in zip(lines, starts, strict=True)]
     pad = Pad({0: 0, 1: -100}, mask=None)  # the loss ignores targets of -100
-    return pad([(stretch[:-1], stretch[1:]) for stretch in stretches])
+    return pad([(window[:-1], window[1:]) for window in windows])
 
 
 class Model(nn.Module):
@@ -55,4 +55,4 @@ class Model(nn.Module):
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.head(self.recurrent(self.embedding(tokens))[0])
-        return logits.transpose(1, 2)  # the loss wants classes second
+        return logits.transpose(1, 2)  # CrossEntropyLoss takes (batch, classes, time)

@@ -66,7 +66,10 @@ class Lines(Dataset[Any]):
             noun = "line" if dropped == 1 else "lines"
             note(f"{self.path.name}: left out {dropped:,} blank {noun}. keep_blank=True keeps them.")
         if self.json:
-            self._check_json()
+            [first] = self._read_lines([0])  # fails early on a file that is one JSON document over many lines
+            if len(self) == 1 and isinstance(first, list) and self.path.suffix.lower() == ".json":
+                remedy = "json.load gives a list, which is a dataset."
+                raise DataError(f"{self.path} is one JSON array, not JSON Lines. {remedy}")
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -104,14 +107,6 @@ class Lines(Dataset[Any]):
                 f"{self.path}, line {line}, is not JSON: {why} in {text[:60]!r}. "
                 "Give each line one whole value, or pass json=False for the text."
             ) from None
-
-    def _check_json(self) -> None:
-        """Fail early on a file that is one JSON document, which is a common mix-up with JSON Lines."""
-        [first] = self._read_lines([0])
-        if len(self) == 1 and isinstance(first, list) and self.path.suffix.lower() == ".json":
-            raise DataError(
-                f"{self.path} is one JSON array, not JSON Lines. json.load gives a list, which is a dataset."
-            )
 
     def _scan(self, file: BinaryIO, offset: int) -> Iterator[tuple[NDArray[Any], NDArray[Any], NDArray[Any]]]:
         """Index the file from `offset` on. Yields, for each chunk, its lines' offsets, sizes and which have text."""

@@ -1,4 +1,4 @@
-"""A folder of images as a dataset."""
+"""The `ImageFolder` dataset: finding the images in a folder, and their classes."""
 
 import os
 import re
@@ -12,44 +12,32 @@ from torch.utils.data import Dataset
 
 from treadle.core.errors import ConfigError, DataError, warn, whole_number
 from treadle.data.compact import Compact
-from treadle.data.datasets.text import PathLike, as_path, name_key, nfc, read_error
+from treadle.data.datasets.text import PathLike, as_path, check_transform, name_key, nfc, read_error
 
-NO_LABEL = -100  # which torch's losses ignore
+NO_LABEL = -100  # the default ignore_index of torch's losses
 
-_IMAGES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".jp2")
-_IMAGES += (".ppm", ".pgm", ".pbm", ".pnm")  # type: ignore[assignment]
-_BESIDE = (
-    ".txt",
-    ".md",
-    ".csv",
-    ".tsv",
-    ".parquet",
-    ".json",
-    ".xml",
-    ".xmp",
-    ".aae",
-    ".db",
-    ".ini",
-    "license",
-    "readme",
-)
-_OF_SYSTEMS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_IMAGE_NAME = re.compile(r"\.(jpg|jpeg|jpe|jfif|png|webp|bmp|gif|tif|tiff|avif|jp2|ppm|pgm|pbm|pnm)\Z")
+# Files that often lie beside images, and are left out without a warning.
+_SIDECAR_NAME = re.compile(r"(\.(txt|md|csv|tsv|parquet|json|xml|xmp|aae|db|ini)|license|readme)\Z")
+_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+
+_Labelled = tuple[list[str], Sequence[str | None], list[str]]  # image paths, the class of each, and all classes
 
 
 class ImageFolder(Dataset[Any]):
-    """Examples of `(image, label)`, from a folder for each class, or from any folder with a table of labels.
+    """A dataset of `(image, label)`, from one subfolder for each class, or from any folder and a table of labels.
 
-    An image is a `(3, height, width)` uint8 tensor, upright and in sRGB. A label is a position in `classes`.
+    An image is a `(3, height, width)` uint8 tensor in sRGB, rotated as its EXIF says. A label indexes `classes`.
 
     Args:
-        transform: A function of each image tensor.
-        size: A side, or a height and a width, to resize to. JPEGs are then decoded at a reduced scale.
-        classes: The names in the order of their numbers, as `train_set.classes`. By default, those found, sorted.
-        crop: Whether `size` keeps the proportions and cuts off the edges. By default it stretches.
+        transform: A function applied to each image tensor.
+        size: The side of a square, or `(height, width)`, to resize to. Large JPEGs then decode faster.
+        classes: The class names in label order, such as `train_set.classes`. By default, those found, sorted.
+        crop: Whether resizing keeps the aspect ratio and crops the centre. By default it stretches the image.
         labels: A CSV, TSV or Parquet file with a column of file names and a column of classes.
-        columns: The names of those two, if the table has more.
-        max_pixels: A larger image is refused before it is decoded.
+        columns: The names of those two columns, if the table has more.
+        max_pixels: A larger image is an error, raised before it is decoded.
     """
 
     def __init__(
@@ -64,8 +52,7 @@ class ImageFolder(Dataset[Any]):
         columns: tuple[str, str] | None = None,
         max_pixels: int = 250_000_000,
     ) -> None:
-        if not (transform is None or callable(transform)):
-            raise ConfigError(f"transform must be a function or None, but is {transform!r}. A size goes in size=.")
+        check_transform(transform, " A size goes in size=.")
         if (crop and size is None) or (columns and labels is None):
             raise ConfigError("crop=True needs size, and columns needs labels.")
         self.root, self.transform, self.crop = as_path(root, "root"), transform, crop
@@ -73,27 +60,26 @@ class ImageFolder(Dataset[Any]):
         self.size = None if size is None else (whole_number("size", height), whole_number("size", width))
         self.max_pixels = whole_number("max_pixels", max_pixels)
 
-        paths = _images_in(self.root)
+        paths = _find_images(self.root)
         if labels is None:
-            paths, names, found = _by_folder(self.root, paths, classes is not None)
+            paths, names, found = _labels_from_folders(self.root, paths, classes is not None)
         else:
-            from treadle.data.datasets.images.labels import by_table
+            from treadle.data.datasets.images.labels import labels_from_table
 
-            paths, names, found = by_table(
-                self.root, paths, as_path(labels, "labels"), columns, () if classes is None else classes
-            )
-        self.classes = found if classes is None else _checked(classes, names, self.root)
+            declared = () if classes is None else classes
+            paths, names, found = labels_from_table(self.root, paths, as_path(labels, "labels"), columns, declared)
+        self.classes = found if classes is None else _check_classes(classes, names, self.root)
         numbers = {name: number for number, name in enumerate(self.classes)}
-        self.paths = Compact(paths)  # below the root
+        self.paths = Compact(paths)  # relative to the root
         self.labels = np.array([NO_LABEL if name is None else numbers[name] for name in names], np.int64)
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
-        from treadle.data.datasets.images.photo import read_photo
+        from treadle.data.datasets.images.photo import read_image
 
-        image = read_photo(os.path.join(self.root, self.paths[index]), self.size, self.crop, self.max_pixels)
+        image = read_image(os.path.join(self.root, self.paths[index]), self.size, self.crop, self.max_pixels)
         return image if self.transform is None else self.transform(image), int(self.labels[index])
 
     def _fingerprint(self) -> dict[str, bytes]:
@@ -101,13 +87,14 @@ class ImageFolder(Dataset[Any]):
         return {"files": files, "values": repr((self.size, self.crop)).encode() + self.labels.astype("<i8").tobytes()}
 
 
-def _images_in(root: Path) -> list[str]:
-    """The images at any depth, with forward slashes, in an order that is the same on every system."""
-    images, others = list[str](), list[str]()
+def _find_images(root: Path) -> list[str]:
+    """Return the relative paths of the images at any depth, with the same separators and order on every system."""
+    images: list[str] = []
+    others: list[str] = []
     for path in _walk(str(root), "", ()):
-        if path.lower().endswith(_IMAGES):
+        if _IMAGE_NAME.search(path.lower()):
             images.append(path)
-        elif not path.lower().endswith(_BESIDE):
+        elif not _SIDECAR_NAME.search(path.lower()):
             others.append(path)
     unread = f"{len(others):,} files, such as {min(others, default='')}, are not named as JPEG, PNG, TIFF or the like"
     if not images:
@@ -117,12 +104,12 @@ def _images_in(root: Path) -> list[str]:
     return sorted(images, key=nfc)
 
 
-def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
-    if (real := os.path.realpath(folder)) in above:  # a link back up
+def _walk(folder: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+    if (real := os.path.realpath(folder)) in ancestors:  # a symbolic link that forms a cycle
         return
     for entry in _entries(folder):
         if entry.is_dir():
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", (*ancestors, real))
         else:
             yield prefix + entry.name
 
@@ -130,13 +117,13 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
 def _entries(folder: str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            return [entry for entry in entries if not entry.name.startswith(".") and entry.name not in _OF_SYSTEMS]
+            return [entry for entry in entries if not entry.name.startswith(".") and entry.name not in _SYSTEM_FOLDERS]
     except OSError as error:
         raise read_error(Path(folder), error) from error
 
 
-def _by_folder(root: Path, paths: list[str], has_classes: bool) -> tuple[list[str], Sequence[str | None], list[str]]:
-    """The images, the class of each, and all classes."""
+def _labels_from_folders(root: Path, paths: list[str], has_classes: bool) -> _Labelled:
+    """Label each image by its top folder. Unless the user listed the classes, check for the usual mistakes."""
     inside = [path for path in paths if "/" in path]
     if not inside and has_classes:
         return paths, [None] * len(paths), []
@@ -150,17 +137,18 @@ def _by_folder(root: Path, paths: list[str], has_classes: bool) -> tuple[list[st
         warn("files-left-out", f"in {root}, {stray}, are in no class folder, and are left out.")
     names = [nfc(path.partition("/")[0]) for path in inside]
     found = sorted(set(names))
-    splits = [name for name in found if _SPLITS & set(re.findall("[a-z]+", name.lower()))]
-    if not has_classes and len(splits) > (len(found) > 1):
+    splits = [name for name in found if _SPLIT_NAMES & set(re.findall("[a-z]+", name.lower()))]
+    looks_like_splits = len(splits) > 1 or splits == found  # among other classes, one "train" is a vehicle
+    if not has_classes and looks_like_splits:
         raise DataError(
             f"{root} has the folders {', '.join(found[:5])}, which look like splits and not classes. Give one of "
             "them as the root. If they are classes, list them in classes=."
         )
-    spellings = {name_key(name): name for name in found if len(name) > 1}  # A and a are two letters to tell apart
-    if not has_classes and (twins := [name for name in found if spellings.get(name_key(name), name) != name]):
+    spellings = {name_key(name): name for name in found if len(name) > 1}  # "A" and "a" can be two classes
+    if not has_classes and (variants := [name for name in found if spellings.get(name_key(name), name) != name]):
         raise DataError(
-            f"{root} has the folders {twins[0]!r} and {spellings[name_key(twins[0])]!r}. Merge them, or if they are "
-            "two classes, list them in classes=."
+            f"{root} has the folders {variants[0]!r} and {spellings[name_key(variants[0])]!r}. Merge them, or if they "
+            "are two classes, list them in classes=."
         )
     empty = {nfc(entry.name) for entry in _entries(str(root)) if entry.is_dir()} - set(found)
     if empty and not has_classes:
@@ -168,7 +156,7 @@ def _by_folder(root: Path, paths: list[str], has_classes: bool) -> tuple[list[st
     return inside, names, found
 
 
-def _checked(classes: Sequence[str], names: Sequence[str | None], root: Path) -> list[str]:
+def _check_classes(classes: Sequence[str], names: Sequence[str | None], root: Path) -> list[str]:
     given = [nfc(str(name)) for name in classes] if isinstance(classes, list | tuple | np.ndarray) else []
     if not given or len(set(given)) < len(given):
         raise ConfigError(f"classes must be a list that names each class once, but is {classes!r}.")

@@ -1,4 +1,4 @@
-"""One image file as it is meant to be seen: upright, in sRGB, with three channels."""
+"""Decoding an image file as a viewer would show it: rotated by its EXIF orientation, and converted to sRGB."""
 
 import contextlib
 import functools
@@ -9,36 +9,36 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.Image import Transpose
 from torch import Tensor
 
 from treadle.core.errors import DataError
 
-# By content, whatever the name says. Pillow's other readers include one that runs Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
-_ORIENTATION = 0x0112
-_TURN = Image.Transpose
-_UPRIGHT = {
-    2: _TURN.FLIP_LEFT_RIGHT,
-    3: _TURN.ROTATE_180,
-    4: _TURN.FLIP_TOP_BOTTOM,
-    5: _TURN.TRANSPOSE,
-    6: _TURN.ROTATE_270,
-    7: _TURN.TRANSVERSE,
-    8: _TURN.ROTATE_90,
+# Pillow picks a decoder by a file's content. Only these are allowed, because one of the others runs Ghostscript.
+_ALLOWED = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+_FORMATS = [name for name in _ALLOWED if name in Image.registered_extensions().values()]  # those that this Pillow has
+_EXIF_TRANSPOSES = {
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
 }
 
 
-def read_photo(path: str, size: tuple[int, int] | None, crop: bool, max_pixels: int) -> Tensor:
-    """A `(3, height, width)` uint8 tensor."""
+def read_image(path: str, size: tuple[int, int] | None, crop: bool, max_pixels: int) -> Tensor:
+    """Decode an image file into a `(3, height, width)` uint8 tensor."""
     try:
-        with _without_pillows_limit(), Image.open(path, formats=_formats()) as image:
+        with _without_pillows_limit(), Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > max_pixels:
                 raise DataError(
                     f"{path} has {image.width:,} x {image.height:,} pixels, over the limit of {max_pixels:,}. "
                     "If it is really so large, raise max_pixels."
                 )
-            pixels = _pixels(image, size, crop)
+            pixels = _decode(image, size, crop)
     except UnidentifiedImageError:
         raise DataError(f'{path} is empty, or no image. Replace or remove it, or use on_error="skip".') from None
     except (DataError, MemoryError):
@@ -46,51 +46,53 @@ def read_photo(path: str, size: tuple[int, int] | None, crop: bool, max_pixels: 
     except Exception as error:  # decoders fail in many ways
         raise DataError(f'cannot read {path}: {error}. Replace or remove it, or use on_error="skip".') from error
     tensor = torch.empty((3, pixels.height, pixels.width), dtype=torch.uint8, device="cpu")
-    for plane, band in zip(tensor.numpy(), "RGB", strict=True):  # Pillow splits bands quicker than a transpose does
+    for plane, band in zip(tensor.numpy(), "RGB", strict=True):  # faster than permuting HWC to CHW
         plane[:] = np.frombuffer(pixels.tobytes("raw", band), np.uint8).reshape(plane.shape)
     return tensor
 
 
-def _pixels(image: Image.Image, size: tuple[int, int] | None, crop: bool) -> Image.Image:
+def _decode(image: Image.Image, size: tuple[int, int] | None, crop: bool) -> Image.Image:
     if image.format == "TIFF":
-        image.load()  # which turns it upright
-    turn, profile = _turn_of(image), image.info.get("icc_profile")
+        image.load()  # Pillow applies a TIFF's orientation when it loads it
+    transpose = _exif_transpose(image)
+    profile = image.info.get("icc_profile")
     if size is not None:
-        sideways = turn in (_TURN.TRANSPOSE, _TURN.TRANSVERSE, _TURN.ROTATE_90, _TURN.ROTATE_270)
-        image = _resized(image, size if sideways else size[::-1], crop)
+        sideways = transpose in (Transpose.TRANSPOSE, Transpose.TRANSVERSE, Transpose.ROTATE_90, Transpose.ROTATE_270)
+        image = _resize(image, size if sideways else size[::-1], crop)  # Pillow takes (width, height)
     else:
         image.load()
-        image = _in_eight_bits(image)
-    image = _in_srgb(image, profile)
-    return image if turn is None else image.transpose(turn)
+        image = _to_8_bits(image)
+    image = _to_srgb(image, profile)
+    return image if transpose is None else image.transpose(transpose)
 
 
-def _turn_of(image: Image.Image) -> Image.Transpose | None:
+def _exif_transpose(image: Image.Image) -> Transpose | None:
     if image.format == "JPEG" and "exif" not in image.info and "xmp" not in image.info:
         return None
     if image.format == "PNG":
-        image.load()  # its EXIF may follow the pixels, and a failure there must not pass for bad EXIF
+        image.load()  # getexif would load the pixels, and an error in them must not be suppressed below
     with contextlib.suppress(Exception):  # viewers show a photo with damaged EXIF as it is stored
-        return _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
+        return _EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return None
 
 
-def _resized(image: Image.Image, size: tuple[int, int], crop: bool) -> Image.Image:
-    """To a width and a height. A JPEG is decoded at a half, a quarter or an eighth where that is still enough."""
+def _resize(image: Image.Image, size: tuple[int, int], crop: bool) -> Image.Image:
+    """Resize to `(width, height)`. A JPEG is decoded at 1/2, 1/4 or 1/8 scale if that leaves enough pixels."""
     scales = [want / have for want, have in zip(size, image.size, strict=True)]
-    shares = [scale / max(scales) if crop else 1.0 for scale in scales]  # of each side, that is kept
-    drafted = image.draft(None, (math.ceil(size[0] / shares[0]), math.ceil(size[1] / shares[1])))
+    kept = [scale / max(scales) if crop else 1.0 for scale in scales]  # the share of each side left by the crop
+    drafted = image.draft(None, (math.ceil(size[0] / kept[0]), math.ceil(size[1] / kept[1])))
     width, height = drafted[1][2:] if drafted else image.size
-    left, top = width * (1 - shares[0]) / 2, height * (1 - shares[1]) / 2
-    return _in_eight_bits(image).resize(size, Image.Resampling.BILINEAR, (left, top, width - left, height - top))
+    left, top = width * (1 - kept[0]) / 2, height * (1 - kept[1]) / 2
+    return _to_8_bits(image).resize(size, Image.Resampling.BILINEAR, (left, top, width - left, height - top))
 
 
-def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """In mode L, RGB, CMYK or LAB. What is transparent is shown on white."""
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Convert to mode L, RGB, CMYK or LAB, with transparent areas on a white background."""
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
         if image.mode == "I" and image.format == "TIFF":
             raise ValueError("it holds signed or 32-bit numbers, which have no range of brightness")
-        values, top = np.asarray(image), 1 if image.mode == "F" else 65535
+        values = np.asarray(image)
+        top = 1 if image.mode == "F" else 65535
         if not 0 <= values.min() <= values.max() <= top:
             raise ValueError(f"its values run from {values.min()} to {values.max()}, which is no range of brightness")
         return Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
@@ -100,15 +102,15 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
     return image if image.mode in ("L", "RGB", "CMYK", "LAB") else image.convert("RGB")
 
 
-def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    if profile and (transform := _transform(profile, image.mode)) is not None:
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if profile and (transform := _srgb_transform(profile, image.mode)) is not None:
         return transform.apply(image)  # type: ignore[no-any-return]
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
 @functools.lru_cache(maxsize=32)
-def _transform(profile: bytes, mode: str) -> Any:
-    """From a colour profile to sRGB. None for sRGB itself, and for one that viewers would pass over too."""
+def _srgb_transform(profile: bytes, mode: str) -> Any:
+    """Return the conversion from an ICC profile to sRGB. None if the profile is sRGB already, or is unusable."""
     from PIL import ImageCms
 
     try:
@@ -120,18 +122,13 @@ def _transform(profile: bytes, mode: str) -> Any:
         return None
 
 
-@functools.cache
-def _formats() -> tuple[str, ...]:
-    Image.init()
-    return tuple(name for name in _FORMATS if name in Image.OPEN)
-
-
 @contextlib.contextmanager
 def _without_pillows_limit() -> Iterator[None]:
-    """`max_pixels` takes its place, and could not be raised past it otherwise."""
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    """Turn off Pillow's global limit on pixels for a moment, so that `max_pixels` can be higher."""
+    limit = Image.MAX_IMAGE_PIXELS
+    Image.MAX_IMAGE_PIXELS = None
     try:
         yield
     finally:
-        if limit is not None:  # or another thread is in here, and will put it back
+        if limit is not None:  # None can mean that another thread turned it off, and will restore it
             Image.MAX_IMAGE_PIXELS = limit

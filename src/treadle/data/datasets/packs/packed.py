@@ -1,4 +1,4 @@
-"""A pack as a dataset: memory-mapped columns, read a batch at a time."""
+"""The `Packed` dataset, which reads a pack's memory-mapped columns a batch at a time."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -10,26 +10,23 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from treadle.core.errors import ConfigError, DataError
+from treadle.core.errors import DataError
 from treadle.data.datasets.arrays import as_rows
 from treadle.data.datasets.gather import Gather, Rows, copied
-from treadle.data.datasets.packs.format import put_together, read_manifest
-from treadle.data.datasets.text import PathLike, as_path
-
-_AGAIN = "Copy the pack again, or make it again with treadle.data.pack."
+from treadle.data.datasets.packs.format import read_manifest, unflatten
+from treadle.data.datasets.text import PathLike, as_path, check_transform
 
 
 class Packed(Dataset[Any]):
-    """The examples that `pack` wrote. Arrays and lists of numbers come back as tensors.
+    """A dataset of the examples that `pack` wrote. Arrays and lists of numbers come back as tensors.
 
     Args:
-        transform: A function of each example, for what is random. A Loader's `batch_transform` is far quicker.
-        verify: Whether to read every byte now and check it. The sizes of the files are always checked.
+        transform: A function applied to each example, such as augmentation. A Loader's `batch_transform` is faster.
+        verify: Whether to read the whole pack now and compare its checksums. File sizes are always checked.
     """
 
     def __init__(self, path: PathLike, transform: Callable[[Any], Any] | None = None, *, verify: bool = False) -> None:
-        if not (transform is None or callable(transform)):
-            raise ConfigError(f"transform must be a function or None, but is {transform!r}.")
+        check_transform(transform)
         self.path, self.transform = as_path(path), transform
         self._manifest = read_manifest(self.path)
         self._encoding = self._manifest.get("encoding")
@@ -37,12 +34,12 @@ class Packed(Dataset[Any]):
 
     @property
     def classes(self) -> list[str] | None:
-        """The source's classes, if it had any."""
+        """The class names of the dataset that was packed, or None if it had none."""
         return (self._encoding or {}).get("classes")
 
     @property
     def labels(self) -> NDArray[Any] | None:
-        """The second field of `(input, label)` examples, if it is a whole number."""
+        """All labels, if the examples are `(input, label)` with an integer label. Otherwise None."""
         values = self._columns[-1].values
         is_label = self._manifest["structure"] == [None, None] and values.shape == (len(self),)
         return np.asarray(values) if is_label and values.dtype.kind in "iub" and self._columns[-1].is_fixed else None
@@ -54,13 +51,13 @@ class Packed(Dataset[Any]):
         return Packed.__getitems__(self, [index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        rows, structure = as_rows(indices, len(self)), self._manifest["structure"]
-        fields = zip(*(column.each(rows) for column in self._columns), strict=True)
-        examples = [put_together(structure, iter(values)) for values in fields]
+        rows = as_rows(indices, len(self))
+        fields = zip(*(column.as_list(rows) for column in self._columns), strict=True)
+        examples = [unflatten(self._manifest["structure"], iter(values)) for values in fields]
         return examples if self.transform is None else [self.transform(example) for example in examples]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_columns": None}  # a worker maps the files for itself
+        return vars(self) | {"_columns": None}  # pickling would copy the data, so each worker maps the files
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -74,46 +71,50 @@ class Packed(Dataset[Any]):
         return None
 
     def _batch(self, rows: Rows) -> Any:
-        fields = (column.stacked(rows) if column.is_fixed else column.each(rows) for column in self._columns)
-        return put_together(self._manifest["structure"], fields, list)
+        fields = (column.stacked(rows) if column.is_fixed else column.as_list(rows) for column in self._columns)
+        return unflatten(self._manifest["structure"], fields, list)
 
     def _fingerprint(self) -> dict[str, bytes]:
         return {"values": repr(self._manifest["files"]).encode()}
 
     def _open(self, verify: bool) -> None:
         try:
-            arrays = {name: _mapped(self.path / name, facts, verify) for name, facts in self._manifest["files"].items()}
-            self._columns = [_Column(column, arrays, len(self)) for column in self._manifest["columns"]]
+            files = self._manifest["files"]
+            arrays = {name: _memory_map(self.path / name, stats, verify) for name, stats in files.items()}
+            self._columns = [_ColumnReader(column, arrays, len(self)) for column in self._manifest["columns"]]
         except (OSError, ValueError, KeyError, TypeError, IndexError) as error:
-            raise DataError(f"the pack {self.path} is damaged: {error}. {_AGAIN}") from error
+            remedy = "Copy the pack again, or make it again with treadle.data.pack."
+            raise DataError(f"the pack {self.path} is damaged: {error}. {remedy}") from error
 
 
-class _Column:
-    def __init__(self, described: dict[str, Any], arrays: dict[str, NDArray[Any]], length: int) -> None:
-        self.kind, self.values = described["kind"], arrays[described["values"]]
-        self.is_fixed = "offsets" not in described
+class _ColumnReader:
+    """Reads one field. If `is_fixed`, it has the same shape in every example, and a batch is one tensor."""
+
+    def __init__(self, entry: dict[str, Any], arrays: dict[str, NDArray[Any]], length: int) -> None:
+        self.kind, self.values = entry["kind"], arrays[entry["values"]]
+        self.is_fixed = "offsets" not in entry
         if self.is_fixed:
-            self._gather, rows = Gather(self.values), len(self.values)
+            self._gather = Gather(self.values)
         else:
-            self.offsets, self.shapes = arrays[described["offsets"]], arrays.get(described.get("shapes", ""))
-            rows = len(self.offsets) - 1
+            self.offsets = arrays[entry["offsets"]]
+            self.shapes = arrays.get(entry.get("shapes", ""))
+        rows = len(self.values) if self.is_fixed else len(self.offsets) - 1
         if rows != length:
-            raise ValueError(f"{described['values']} has {rows} rows, not {length}")
+            raise ValueError(f"{entry['values']} has {rows} rows, not {length}")
 
     def stacked(self, rows: Rows) -> torch.Tensor:
         tensor = self._gather(rows)
         return tensor.view(torch.bfloat16) if self.kind == "bfloat16" else tensor
 
-    def each(self, rows: Rows) -> list[Any]:
+    def as_list(self, rows: Rows) -> list[Any]:
         if self.is_fixed:
             return self.values[rows].tolist() if self.kind == "number" else list(self.stacked(rows))
         starts, stops = self.offsets[rows].tolist(), self.offsets[rows + 1].tolist()
         parts = [self.values[start:stop] for start, stop in zip(starts, stops, strict=True)]
-        if self.kind in ("text", "bytes"):
-            return [
-                part.tobytes().decode(errors="surrogatepass") if self.kind == "text" else part.tobytes()
-                for part in parts
-            ]
+        if self.kind == "text":
+            return [part.tobytes().decode(errors="surrogatepass") for part in parts]
+        if self.kind == "bytes":
+            return [part.tobytes() for part in parts]
         joined = copied(np.concatenate(parts)) if parts else torch.empty(0)
         tensors = (joined.view(torch.bfloat16) if self.kind == "bfloat16" else joined).split(list(map(len, parts)))
         if self.shapes is None:
@@ -121,10 +122,10 @@ class _Column:
         return [tensor.view(shape) for tensor, shape in zip(tensors, self.shapes[rows].tolist(), strict=True)]
 
 
-def _mapped(file: Path, facts: dict[str, int], verify: bool) -> NDArray[Any]:
-    if (size := file.stat().st_size) != facts["bytes"]:
-        raise ValueError(f"{file.name} has {size:,} bytes, and was written with {facts['bytes']:,}")
+def _memory_map(file: Path, stats: dict[str, int], verify: bool) -> NDArray[Any]:
+    if (size := file.stat().st_size) != stats["bytes"]:
+        raise ValueError(f"{file.name} has {size:,} bytes, and was written with {stats['bytes']:,}")
     array = np.load(file, mmap_mode="r", allow_pickle=False)
-    if verify and zlib.crc32(array.reshape(-1).view(np.uint8)) != facts["crc32"]:
+    if verify and zlib.crc32(array.reshape(-1).view(np.uint8)) != stats["crc32"]:
         raise ValueError(f"{file.name} has other values than were written")
     return np.asarray(array)

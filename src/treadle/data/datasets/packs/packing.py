@@ -1,11 +1,11 @@
-"""`pack`: running a dataset once into a pack, all or nothing, and again only if the source has changed."""
+"""`pack`, which writes a dataset to disk atomically, and writes it again only if the dataset has changed."""
 
 import contextlib
 import itertools
 import os
 import shutil
-import sys
 import time
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from hashlib import blake2b
@@ -18,17 +18,17 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, Te
 
 from treadle.core.errors import ConfigError, DataError, note, notes_to, warn
 from treadle.data.datasets.arrays import Arrays, arrays_of
-from treadle.data.datasets.packs.format import MANIFEST, Leaf, read_manifest, taken_apart
+from treadle.data.datasets.packs.format import MANIFEST, Leaf, flatten, read_manifest
 from treadle.data.datasets.packs.packed import Packed
-from treadle.data.datasets.packs.writer import Writer, stretches_of
+from treadle.data.datasets.packs.writer import PackWriter, collate_columns
 from treadle.data.datasets.stream import is_stream
 from treadle.data.datasets.text import PathLike, as_path
 from treadle.data.encoding import encoding_of
 from treadle.data.fingerprint import files_of, fingerprint, length_of, spread
 from treadle.data.loader import Loader
 
-_SAMPLED = 16  # examples that are read to tell one source from another
-_BATCH_BYTES, _MOST_IN_BATCH = 4 * 2**20, 256
+_SAMPLE_COUNT = 16  # examples that are read to notice a changed dataset
+_BATCH_BYTES = 4 * 2**20
 
 
 def pack(
@@ -43,29 +43,28 @@ def pack(
 ) -> Packed:
     """Write every example of a dataset into the folder `path`, and return it as a `Packed`.
 
-    If the folder holds a sound pack of the same source, that is returned at once. One of another source is replaced.
+    If the folder holds an intact pack of the same dataset, that is returned at once. Any other pack is replaced.
 
     Args:
         num_workers, on_error, max_skipped: As for a Loader.
-        overwrite: Whether to pack again even if no change shows.
+        overwrite: Whether to pack again even if the dataset seems unchanged.
     """
     import filelock
 
     folder = as_path(path).resolve()
     if is_stream(dataset) and (dataset.endless or dataset.shuffle):
         raise ConfigError("pack reads a Stream once, in order. Leave out endless and shuffle.")
-    # Arguments are checked before anything is read.
     options: dict[str, Any] = {"on_error": on_error, "max_skipped": max_skipped, "num_workers": num_workers, "seed": 0}
-    Loader(dataset, **options)
-    samples = _samples(dataset, on_error == "skip")
+    Loader(dataset, **options)  # checks the arguments before anything is read
+    samples = _sample_examples(dataset, on_error == "skip")
     source = _described(dataset, samples)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         if overwrite or _why_stale(folder, source, on_error):
-            with filelock.FileLock(_beside(folder, "lock")):  # ranks that start together pack once
+            with filelock.FileLock(_sibling(folder, "lock")):  # so that only one of several ranks packs
                 _recover(folder)
                 if why := "as asked" if overwrite else _why_stale(folder, source, on_error):
-                    if folder.exists() and _own_files(folder) and progress:
+                    if folder.exists() and _check_replaceable(folder) and progress:
                         note(f"Packing {folder} again: {why}.")
                     with contextlib.nullcontext() if progress else notes_to(lambda _: None):
                         _write(dataset, folder, samples, source, options, progress)
@@ -75,7 +74,7 @@ def pack(
             "Make room, or give another path."
         ) from error
     packed = Packed(folder)
-    if skipped := packed._manifest.get("skipped"):
+    if skipped := read_manifest(folder).get("skipped"):
         warn("examples-skipped", f"{folder} lacks {len(skipped):,} examples, which {MANIFEST} lists: {skipped[0]}")
     return packed
 
@@ -83,63 +82,67 @@ def pack(
 def _write(
     dataset: Any, folder: Path, samples: list[list[Leaf]], source: Any, options: dict[str, Any], progress: bool
 ) -> None:
-    sizes, length = [sum(leaf.array.nbytes for leaf in leaves) for leaves in samples] or [0], length_of(dataset)
-    # Where sizes vary, only the least is sure to be needed. If the rest does not fit, that shows while writing.
+    sizes = [sum(leaf.array.nbytes for leaf in leaves) for leaves in samples] or [0]
+    length = length_of(dataset)
+    # The smallest example gives a lower bound. If the larger ones do not fit, a write fails later.
     if (needed := min(sizes) * (length or 0)) > (free := shutil.disk_usage(folder.parent).free):
         raise DataError(
             f"the pack {folder} needs at least {needed:,} bytes, and the disk has {free:,} free. "
             "Make room, give another path, or make the examples smaller."
         )
-    size = min(max(_BATCH_BYTES // max(*sizes, 1), 1), _MOST_IN_BATCH, max((length or sys.maxsize) // 64, 1))
-    fresh, old = _beside(folder, "new"), _beside(folder, "old")
-    fresh.mkdir()
+    batch_size = min(256, _BATCH_BYTES // max(*sizes, 1))
+    if length:
+        batch_size = min(batch_size, length // 64)  # enough batches to share among the workers
+    new, old = _sibling(folder, "new"), _sibling(folder, "old")
+    new.mkdir()
     try:
-        writer = Writer(fresh)
+        writer = PackWriter(new)
         with (
-            Loader(dataset, size, collate_fn=stretches_of, **options) as loader,
-            _bar(folder, length, progress) as show,
+            Loader(dataset, max(batch_size, 1), collate_fn=collate_columns, **options) as loader,
+            _progress_bar(folder, length, progress) as show,
+            _no_skip_warning(),
         ):
-            loader._skips.has_warned = True  # `pack` does, each time that it returns this pack
-            for structure, stretches in loader:
-                writer.add(structure, stretches)
+            for structure, batches in loader:
+                writer.add(structure, batches)
                 show(writer.length)
         skipped = [each.reason for each in loader.skipped]
         writer.finish({"source": source, "encoding": encoding_of(dataset), "skipped": skipped})
         if folder.exists():
-            _own_files(folder)
+            _check_replaceable(folder)
             folder.rename(old)
-        fresh.rename(folder)
+        new.rename(folder)
     finally:
         _recover(folder)
 
 
 def _recover(folder: Path) -> None:
-    """Clear away what packing left, however it ended. Between its two renames, the old pack is the one that counts."""
-    fresh, old = _beside(folder, "new"), _beside(folder, "old")
+    """Remove the temporary folders. If packing stopped between its two renames, put the old pack back first."""
+    new, old = _sibling(folder, "new"), _sibling(folder, "old")
     if old.exists() and not folder.exists():
         old.rename(folder)
-    for each in (fresh, old):
+    for each in (new, old):
         shutil.rmtree(each, ignore_errors=True)
 
 
-def _beside(folder: Path, role: str) -> Path:
+def _sibling(folder: Path, role: str) -> Path:
     return folder.with_name(f".{folder.name}.treadle-{role}")
 
 
-def _own_files(folder: Path) -> set[str]:
-    """What is in a folder that is to be replaced, or an error if any of that is not a pack's."""
+def _check_replaceable(folder: Path) -> set[str]:
+    """Return the names in `folder`, and raise if any is not part of a pack, because replacing would delete it."""
     names = set(os.listdir(folder)) - {".DS_Store"} if folder.is_dir() else {folder.name}
     own = {MANIFEST, *read_manifest(folder)["files"]} if MANIFEST in names else set()
     if names - own:
-        raise DataError(
-            f"{folder} is in the way: {min(names - own)} is no part of a pack. Move it, or give another path."
-        )
+        foreign = min(names - own)
+        raise DataError(f"{folder} is in the way: {foreign} is no part of a pack. Move it, or give another path.")
     return names
 
 
 def _why_stale(folder: Path, source: Any, on_error: str) -> str | None:
+    """Return the reason to pack again, or None if the pack in `folder` is up to date."""
     try:
-        manifest = Packed(folder)._manifest
+        Packed(folder)  # checks the files
+        manifest = read_manifest(folder)
     except DataError:
         return "it is damaged"
     if manifest.get("skipped") and on_error != "skip":
@@ -148,32 +151,41 @@ def _why_stale(folder: Path, source: Any, on_error: str) -> str | None:
     return f"its source has changed ({', '.join(changed)})" if changed else None
 
 
-def _samples(dataset: Any, skips: bool) -> list[list[Leaf]]:
-    """A few examples, taken apart. They are read under two seeds, and must be the same."""
+def _sample_examples(dataset: Any, skip_errors: bool) -> list[list[Leaf]]:
+    """Return a few flattened examples. They are read under two seeds, to refuse a dataset that is random."""
 
     def read(seed: int) -> list[list[Leaf]]:
-        options: dict[str, Any] = {"collate_fn": lambda examples: taken_apart(examples[0])[1], "seed": seed}
+        options: dict[str, Any] = {"collate_fn": lambda examples: flatten(examples[0])[1], "seed": seed}
         if not isinstance(dataset, IterableDataset):
-            options["sampler"] = spread(len(dataset), _SAMPLED)
-        loader, found = Loader(dataset, on_error="skip" if skips else "raise", **options), list[list[Leaf]]()
-        loader._skips.has_warned = True  # that is for the real pass to do
-        with notes_to(lambda _: None), contextlib.suppress(*[DataError] * skips):
-            found += itertools.islice(loader, _SAMPLED)
+            options["sampler"] = spread(len(dataset), _SAMPLE_COUNT)
+        loader = Loader(dataset, on_error="skip" if skip_errors else "raise", **options)
+        found: list[list[Leaf]] = []
+        ignored = [DataError] if skip_errors else []  # too many skips among so few examples prove nothing
+        with notes_to(lambda _: None), _no_skip_warning(), contextlib.suppress(*ignored):
+            found += itertools.islice(loader, _SAMPLE_COUNT)
         return found
 
     if isinstance(dataset, IterableDataset) and not is_stream(dataset):
         return []  # it may be possible to read it only once
-    first, second = read(0), read(1)
-    if _digest(first) != _digest(second):
+    samples = read(seed=0)
+    if _digest(samples) != _digest(read(seed=1)):
         raise ConfigError(
             "this dataset gives other examples each time, and a pack would keep one draw for ever. Pack it without "
             "its random transforms, and give those to Packed(path, transform) or to the Loader's batch_transform."
         )
-    return first
+    return samples
+
+
+@contextlib.contextmanager
+def _no_skip_warning() -> Iterator[None]:
+    """Silence the Loader's warning about skipped examples. `pack` gives its own, each time it returns the pack."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\[examples-skipped\]")
+        yield
 
 
 def _described(dataset: Any, samples: list[list[Leaf]]) -> dict[str, Any]:
-    """All that can be seen of a source without reading it through its own code."""
+    """Return hashes that change when the dataset does, as far as that shows without reading every example."""
     content = blake2b(repr(encoding_of(dataset)).encode(), digest_size=8)
     for part in _parts(dataset):
         for array in arrays_of(part) if isinstance(part, Arrays | TensorDataset) else [part]:
@@ -215,13 +227,15 @@ def _is_data(value: Any) -> bool:
 
 
 def _checksum(data: Any) -> int:
-    """Of every value, for data that is held in an array or a list."""
+    """Return a CRC of all values in an array or a list, or 0 for anything else."""
+    chunks: Iterable[Any] = data if isinstance(data, list | tuple) else ()
+    if isinstance(data, torch.Tensor | np.ndarray):
+        rows = max(_BATCH_BYTES * len(data) // max(data.nbytes, 1), 1)
+        chunks = (data[first : first + rows] for first in range(0, len(data), rows))
     checksum = 0
-    if isinstance(data, torch.Tensor | np.ndarray | list | tuple):
-        step = 1 if isinstance(data, list | tuple) else max(_BATCH_BYTES * len(data) // max(data.nbytes, 1), 1)
-        for first in range(0, len(data), step):
-            for leaf in taken_apart(data[first] if isinstance(data, list | tuple) else data[first : first + step])[1]:
-                checksum = zlib.crc32(leaf.array.tobytes() + b",", checksum)
+    for chunk in chunks:
+        for leaf in flatten(chunk)[1]:
+            checksum = zlib.crc32(leaf.array.tobytes() + b",", checksum)
     return checksum
 
 
@@ -234,15 +248,16 @@ def _digest(samples: list[list[Leaf]]) -> str:
 
 
 @contextlib.contextmanager
-def _bar(folder: Path, length: int | None, wanted: bool) -> Iterator[Callable[[int], None]]:
-    """A function to call with the count so far. The bar is drawn by it, as a thread would not be safe to fork."""
+def _progress_bar(folder: Path, length: int | None, enabled: bool) -> Iterator[Callable[[int], None]]:
+    """Yield a function that takes the count so far and redraws the bar. A drawing thread would make forking unsafe."""
     from rich import progress
     from rich.console import Console
 
-    console, due = Console(stderr=True), time.monotonic() + 0.2
+    console = Console(stderr=True)
+    due = time.monotonic() + 0.2
     name = progress.TextColumn("{task.description}", markup=False)
     columns = name, progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
-    with progress.Progress(*columns, console=console, auto_refresh=False, disable=not wanted) as bar:
+    with progress.Progress(*columns, console=console, auto_refresh=False, disable=not enabled) as bar:
         task = bar.add_task(f"Packing {folder.name}", total=length)
 
         def show(count: int) -> None:
@@ -251,8 +266,9 @@ def _bar(folder: Path, length: int | None, wanted: bool) -> Iterator[Callable[[i
             if time.monotonic() >= due:
                 if console.is_terminal:
                     bar.refresh()
-                elif wanted:
-                    note(f"Packing {folder.name}: {count:,}{f' of {length:,}' if length else ''} examples.")
+                elif enabled:
+                    total = f" of {length:,}" if length else ""
+                    note(f"Packing {folder.name}: {count:,}{total} examples.")
                 due = time.monotonic() + (0.2 if console.is_terminal else 15)
 
         yield show

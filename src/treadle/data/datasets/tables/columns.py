@@ -1,7 +1,6 @@
-"""What a column means: numbers or categories. Where its cells leave a doubt, the user is asked."""
+"""Interpreting a column as numeric or categorical. If that is unclear, an error names the argument to decide it."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,12 +17,12 @@ from treadle.data.datasets.text import name_key, nfc
 Kind = Literal["numeric", "categorical"]
 
 _LIKE_A_NUMBER = r"^[^\pL\pN]{0,3}[0-9]|^(?i:usd|eur|gbp|chf) ?[0-9]|^\pL{3,9}\.? [0-9]{1,2},? [0-9]{4}"
-_FEW = 20  # distinct whole numbers, of which a target may well be classes
+_FEW_VALUES = 20  # a target with at most this many distinct integers may be classes
 
 
 @dataclass
 class Column:
-    """One column. `values` are numbers, with NaN where a fill is due, or else positions in `categories`."""
+    """A parsed column. `values` are indices into `categories`, or else numbers with NaN in the cells to fill."""
 
     name: str
     values: NDArray[Any]
@@ -31,7 +30,7 @@ class Column:
 
 
 def read_column(cells: Cells, name: str, kind: Kind | None, *, may_fill: bool = False) -> Column:
-    """A column of the given kind, or else of the kind that its cells all agree on."""
+    """Parse a column as `kind`, or infer the kind from its cells. With `may_fill`, missing numbers are allowed."""
     arrow = cells.columns[name]
     is_number = pa.types.is_integer(arrow.type) or pa.types.is_floating(arrow.type) or pa.types.is_decimal(arrow.type)
     if kind == "categorical" or (kind is None and name in cells.declared):
@@ -40,97 +39,93 @@ def read_column(cells: Cells, name: str, kind: Kind | None, *, may_fill: bool = 
         values = np.asarray(pc.cast(arrow, pa.float64(), safe=False).combine_chunks())
         return _numbers(cells, name, values, np.isnan(values) if may_fill else None)
 
-    texts, positions = cells.distinct(name)
-    numbers = numerals.numbers_in(texts, cells.decimal or ".")
+    texts, codes = cells.distinct(name)
+    numbers = numerals.parse_numbers(texts, cells.decimal or ".")
     missing = numerals.matches(texts, numerals.MISSING)
-    if kind is None and not _is_numeric(cells, name, texts, positions, ~np.isnan(numbers), missing):
-        return _plain_categories(cells, _categories(name, texts, positions))
-    if cells.doubtful_marks and (doubtful := numerals.two_faced(texts, cells.doubtful_marks)).any():
-        raise _refusal(cells, name, doubtful[positions], "may be a fraction or thousands", 'Give decimal="." or ",".')
+    if kind is None and not _is_numeric(cells, name, texts, codes, ~np.isnan(numbers), missing):
+        return _check_categories(cells, _categories(name, texts, codes))
+    if cells.ambiguous_marks and (ambiguous := numerals.ambiguous(texts, cells.ambiguous_marks)).any():
+        raise _cell_error(cells, name, ambiguous[codes], "may be a fraction or thousands", 'Give decimal="." or ",".')
     if kind is None and (padded := numerals.matches(texts, "^0[0-9]+$")).any():
-        raise _refusal(cells, name, padded[positions], "starts with a zero, as codes do", _choose(name))
-    # A cell with digits that is no number may be one with a unit or a slip, so it is never filled.
+        raise _cell_error(cells, name, padded[codes], "starts with a zero, as codes do", _ask_for_kind(name))
+    # A cell such as "12 kg" holds a value with a unit or a typo, so it is never filled.
     fillable = missing | ~numerals.matches(texts, "[0-9]|(?i:^[-+]?inf(inity)?$)")
-    return _numbers(cells, name, numbers[positions], fillable[positions] if may_fill else None)
+    return _numbers(cells, name, numbers[codes], fillable[codes] if may_fill else None)
 
 
 def read_target(cells: Cells, name: str, kind: Kind | None) -> Column:
-    """Classes, or numbers to regress on. Whole numbers could be either."""
+    """Parse a target column as classes or as numbers for regression. Integers could be either, so it says which."""
     column = read_column(cells, name, kind)
     if column.categories is not None:
         for number, category in enumerate(column.categories):
             if not category or (kind is None and numerals.NO_CLASS.fullmatch(category)):
-                remedy = (
-                    "Give the row its class, or remove it."
-                    + f' If it is one, give categorical=["{name}"].' * bool(category)
-                )
-                raise _refusal(cells, name, column.values == number, "is no class", remedy)
+                remedy = "Give the row its class, or remove it."
+                if category:
+                    remedy += f' If it is one, give categorical=["{name}"].'
+                raise _cell_error(cells, name, column.values == number, "is no class", remedy)
         return column
     if kind is not None or (column.values != np.rint(column.values)).any():
         return column
     distinct = np.unique(column.values)
-    counted = distinct[0] in (0, 1) and distinct[-1] - distinct[0] == len(distinct) - 1
-    repeats = len(column.values) >= len(distinct) * (1 if len(distinct) <= _FEW else 5)
-    if (counted and repeats) or distinct.tolist() == [-1, 1]:
-        note(
-            f'{cells.path.name}: "{name}" is read as {len(distinct)} classes. For regression, give numeric=["{name}"].'
-        )
+    is_consecutive = distinct[0] in (0, 1) and distinct[-1] - distinct[0] == len(distinct) - 1
+    repeats = len(column.values) >= len(distinct) * (1 if len(distinct) <= _FEW_VALUES else 5)
+    if (is_consecutive and repeats) or distinct.tolist() == [-1, 1]:
+        remedy = f'For regression, give numeric=["{name}"].'
+        note(f'{cells.path.name}: "{name}" is read as {len(distinct)} classes. {remedy}')
         return Column(name, np.searchsorted(distinct, column.values), [str(int(value)) for value in distinct])
-    if len(distinct) <= _FEW and len(column.values) >= 2 * len(distinct):
+    if len(distinct) <= _FEW_VALUES and len(column.values) >= 2 * len(distinct):
         raise DataError(
             f'{cells.path}: the target "{name}" has {len(distinct)} whole numbers from {distinct[0]:.0f} to '
-            f"{distinct[-1]:.0f}, which may be classes or amounts. {_choose(name)}"
+            f"{distinct[-1]:.0f}, which may be classes or amounts. {_ask_for_kind(name)}"
         )
     note(f'{cells.path.name}: "{name}" is read as an amount, for regression. For classes, give categorical=["{name}"].')
     return column
 
 
 def category_name(text: str) -> str:
-    """A cell as a category. A column of whole numbers with a gap in it is often written as 1.0, 2.0."""
+    """Return a cell's category. 1.0 becomes 1, because pandas writes integers so in a column with missing values."""
     return re.sub(r"^(-?[0-9]+)[.,]0$", r"\1", nfc(text))
 
 
-def sorted_categories(names: Iterable[str]) -> list[str]:
-    """Whole numbers by their value, then the rest by the alphabet."""
-    return sorted(
-        names,
-        key=lambda name: (0, int(name), name) if re.fullmatch(r"-?[0-9]{1,30}", name) else (1, name_key(name), name),
-    )
+def sorted_categories(names: set[str]) -> list[str]:
+    """Sort categories: integers by value, and then the rest alphabetically."""
+    integers = {name for name in names if re.fullmatch(r"-?[0-9]{1,30}", name)}
+    words = sorted(names - integers, key=lambda name: (name_key(name), name))
+    return sorted(integers, key=lambda name: (int(name), name)) + words
 
 
-def _categories(name: str, texts: Any, positions: NDArray[Any]) -> Column:
+def _categories(name: str, texts: Any, codes: NDArray[Any]) -> Column:
     names = list(map(category_name, texts.to_pylist()))
     categories = sorted_categories(set(names))
     numbers = {category: number for number, category in enumerate(categories)}
-    return Column(name, np.array([numbers[each] for each in names], np.int32)[positions], categories)
+    return Column(name, np.array([numbers[each] for each in names], np.int32)[codes], categories)
 
 
-def _is_numeric(cells: Cells, name: str, texts: Any, positions: NDArray[Any], parsed: Any, missing: Any) -> bool:
-    counts = np.bincount(positions, minlength=len(texts))
+def _is_numeric(cells: Cells, name: str, texts: Any, codes: NDArray[Any], parsed: Any, missing: Any) -> bool:
+    """Whether at least half of the cells that are not missing are numbers. The last two arguments mask `texts`."""
+    counts = np.bincount(codes, minlength=len(texts))
     if missing.all():
         raise DataError(f'{cells.path}: column "{name}" has no values. Leave it out with exclude=["{name}"].')
     if 2 * counts[parsed].sum() >= counts[~missing].sum():
         return True
     if parsed.any():
-        raise _refusal(cells, name, parsed[positions], "is a number in a column of text", _choose(name))
-    if not numerals.matches(texts, "[0-9]").any():
-        return False
+        raise _cell_error(cells, name, parsed[codes], "is a number in a column of text", _ask_for_kind(name))
     alike = numerals.matches(texts, _LIKE_A_NUMBER)
     if 2 * counts[alike].sum() >= counts[~missing].sum():
         remedy = f'Write plain numbers there, or give exclude=["{name}"] or categorical=["{name}"].'
-        raise _refusal(cells, name, alike[positions], "looks like a date or an amount, but is no number", remedy)
+        raise _cell_error(cells, name, alike[codes], "looks like a date or an amount, but is no number", remedy)
     return False
 
 
-def _plain_categories(cells: Cells, column: Column) -> Column:
-    """Refuse text that the user has not declared, if it is likelier to be a slip than a category."""
+def _check_categories(cells: Cells, column: Column) -> Column:
+    """Return a column inferred as categorical, unless it has two spellings of a category or looks like IDs."""
     assert column.categories is not None
-    remedy, seen = f'If it is meant, give categorical=["{column.name}"].', dict[str, str]()
+    remedy = f'If it is meant, give categorical=["{column.name}"].'
+    seen: dict[str, str] = {}
     for number, category in enumerate(column.categories):
-        if (twin := seen.setdefault(name_key(category), category)) != category:
-            raise _refusal(
-                cells, column.name, column.values == number, f"is {twin!r} elsewhere", f"Spell them alike. {remedy}"
-            )
+        if (spelling := seen.setdefault(name_key(category), category)) != category:
+            rows = column.values == number
+            raise _cell_error(cells, column.name, rows, f"is {spelling!r} elsewhere", f"Spell them alike. {remedy}")
     if len(column.categories) > max(50, len(column.values) / 2):
         raise DataError(
             f'{cells.path}: column "{column.name}" has {len(column.categories):,} different texts in '
@@ -140,28 +135,29 @@ def _plain_categories(cells: Cells, column: Column) -> Column:
 
 
 def _numbers(cells: Cells, name: str, values: NDArray[np.float64], fillable: NDArray[np.bool_] | None) -> Column:
+    """Return a numeric column, after checking that each value fits in a float32 or is `fillable`."""
     limit = np.finfo(np.float32).max
-    if not -limit <= values.min() <= values.max() <= limit:
-        wrong = ~(np.abs(values) <= limit)
-        if (stray := wrong if fillable is None else wrong & ~fillable).any():
-            fill = f' For a feature, fill={{"{name}": "median"}} stands in for cells without digits.' * (
-                fillable is None
-            )
-            remedy = f'Correct it, remove the row, or give categorical=["{name}"].{fill}'
-            raise _refusal(
-                cells, name, stray, "is too large" if abs(values[stray][0]) > limit else "is no number", remedy
-            )
-        note(f'{cells.path.name}: filling {wrong.sum():,} of the {len(values):,} cells in "{name}".')
+    invalid = ~(np.abs(values) <= limit)  # NaN is invalid too
+    refused = invalid if fillable is None else invalid & ~fillable
+    if refused.any():
+        problem = "is too large" if abs(values[refused][0]) > limit else "is no number"
+        remedy = f'Correct it, remove the row, or give categorical=["{name}"].'
+        if fillable is None:
+            remedy += f' For a feature, fill={{"{name}": "median"}} stands in for cells without digits.'
+        raise _cell_error(cells, name, refused, problem, remedy)
+    if invalid.any():
+        note(f'{cells.path.name}: filling {invalid.sum():,} of the {len(values):,} cells in "{name}".')
     return Column(name, values)
 
 
-def _refusal(cells: Cells, name: str, rows: NDArray[np.bool_], problem: str, remedy: str) -> DataError:
-    row, count = int(rows.argmax()), int(rows.sum())
+def _cell_error(cells: Cells, name: str, rows: NDArray[np.bool_], problem: str, remedy: str) -> DataError:
+    """Return an error that shows the first cell in the mask `rows`, and counts the others."""
+    row = int(rows.argmax())
     text = cells.cell(row, name)
     cell = f"{text[:60]!r} {problem}" if text else "the cell is empty"
-    more = f" The column has {count - 1:,} more like it." * (count > 1)
-    return DataError(f"{cells.place(row, name)}: {cell}.{more} {remedy}")
+    more = f" The column has {rows.sum() - 1:,} more like it." if rows.sum() > 1 else ""
+    return cells.error(row, name, f"{cell}.{more} {remedy}")
 
 
-def _choose(name: str) -> str:
+def _ask_for_kind(name: str) -> str:
     return f'Say which with categorical=["{name}"] or numeric=["{name}"].'

@@ -1,10 +1,10 @@
-"""How a delimited file is laid out, from its first rows: the delimiter, and where the header is."""
+"""Detecting the delimiter and the header row of a CSV file from its first rows."""
 
-import collections
 import csv
 import io
 import itertools
 import re
+import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,24 +12,25 @@ from typing import NamedTuple
 from treadle.core.errors import DataError
 from treadle.data.datasets.text import name_key, nfc
 
+QUOTED = re.compile(r'^"\s*([^"]*?)\s*"$')  # CSV parsers leave the quotes in a cell if a space precedes them
 _DELIMITERS = "\t;|,"  # in order of preference, since a comma may be a decimal mark
 _SAMPLE_ROWS = 300
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 
 
-class Hints(NamedTuple):
-    """What the user has said of a file."""
+class FormatOptions(NamedTuple):
+    """What the user specified about a file's format. None means that it is detected."""
 
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
     header: int | Sequence[str] | None = None
-    wanted: tuple[str, ...] = ()  # names that the header must have
+    required: tuple[str, ...] = ()  # column names that the user asked for, which help to find the header
 
 
 class Row(NamedTuple):
-    number: int  # as a spreadsheet shows it
-    end: int  # the lines up to here, which are more if a cell has several
+    number: int  # from 1, as a spreadsheet shows it
+    end: int  # the number of its last line, which is larger if quoted cells contain line breaks
     cells: list[str]
 
 
@@ -37,31 +38,31 @@ class Layout(NamedTuple):
     delimiter: str
     names: list[str]
     header: Row  # numbered 0 if the names were given
-    title: list[Row]
+    title: list[Row]  # the rows above the header
     sample: list[Row]  # the first rows of data
 
 
-def rows_of(text: str, delimiter: str, *, strict: bool = False) -> Iterator[Row]:
-    """The rows that have anything in them."""
+def parse_rows(text: str, delimiter: str, *, strict: bool = False) -> Iterator[Row]:
+    """Yield the rows that are not blank, with spaces stripped from their cells."""
     limit = csv.field_size_limit(2**31 - 1)
     try:
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=strict)
         for number, cells in enumerate(reader, 1):
             if "".join(cells).strip():
-                yield Row(number, reader.line_num, [_unquoted(cell.strip()) for cell in cells])
+                yield Row(number, reader.line_num, [QUOTED.sub(r"\1", cell.strip()) for cell in cells])
     finally:
         csv.field_size_limit(limit)
 
 
-def layout_of(start: str, hints: Hints, path: Path) -> Layout:
-    """The reading of the first rows under which most agree in width, with the header as high as it can be."""
+def detect_layout(start: str, options: FormatOptions, path: Path) -> Layout:
+    """Try each delimiter on `start`, the first rows of the file, and return the most plausible layout."""
     declared = re.match(r'"?sep=(.)"?[\r\n]', start)  # a line that Excel understands
-    delimiters = hints.delimiter or (declared[1] if declared else _DELIMITERS)
-    readings = [_reading(start, delimiter, hints, bool(declared)) for delimiter in delimiters]
-    if not any(readings):
+    delimiters = options.delimiter or (declared[1] if declared else _DELIMITERS)
+    layouts = [_layout_with(start, delimiter, options, 1 if declared else 0) for delimiter in delimiters]
+    if not any(layouts):
         raise DataError(f"{path} has no rows of data below a header. Check the file.")
-    layout = max(filter(None, readings), key=lambda layout: _merit(layout, hints))
-    if hints.header is None and not _has_wanted(layout.names, hints):
+    layout = max(filter(None, layouts), key=lambda layout: _score(layout, options))
+    if options.header is None and not _has_required(layout.names, options):
         numbers = [name for name in layout.names if _NUMBER.fullmatch(name)]
         if numbers and numbers != [str(number) for number in range(len(numbers))]:
             raise DataError(
@@ -71,46 +72,44 @@ def layout_of(start: str, hints: Hints, path: Path) -> Layout:
     return layout
 
 
-def _reading(text: str, delimiter: str, hints: Hints, is_declared: bool) -> Layout | None:
-    skip = hints.header if isinstance(hints.header, int) else 0
-    rows = list(itertools.islice(rows_of(text, delimiter), is_declared, _SAMPLE_ROWS + skip))
-    if hints.header is not None and not isinstance(hints.header, int):
-        return Layout(delimiter, list(hints.header), Row(0, is_declared, []), [], rows) if rows else None
-    if skip:
-        place = next((place for place, row in enumerate(rows) if row.number == skip), len(rows))
-    else:
-        place = _header_among(rows, hints)
-    if place >= len(rows) - 1:
-        return None
-    names = [" ".join(nfc(name).split()) for name in rows[place].cells]
-    return Layout(delimiter, names, rows[place], [] if skip else rows[:place], rows[place + 1 :])
-
-
-def _header_among(rows: list[Row], hints: Hints) -> int:
-    """The first row that is about as full as the rows of data. A title has few cells."""
+def _layout_with(text: str, delimiter: str, options: FormatOptions, sep_lines: int) -> Layout | None:
+    """The layout under one delimiter, or None if it leaves no data. `sep_lines` is 1 after a sep= line, else 0."""
+    header_row = options.header if isinstance(options.header, int) else 0
+    rows = list(itertools.islice(parse_rows(text, delimiter), sep_lines, _SAMPLE_ROWS + header_row))
     if not rows:
-        return 0
+        return None
+    if isinstance(options.header, Sequence):
+        return Layout(delimiter, list(options.header), Row(0, sep_lines, []), [], rows)
+    if header_row:
+        index = next((index for index, row in enumerate(rows) if row.number == header_row), len(rows))
+    else:
+        index = _header_index(rows, options)
+    if index >= len(rows) - 1:
+        return None
+    names = [" ".join(nfc(name).split()) for name in rows[index].cells]
+    return Layout(delimiter, names, rows[index], [] if header_row else rows[:index], rows[index + 1 :])
+
+
+def _header_index(rows: list[Row], options: FormatOptions) -> int:
+    """The first row with the required names, or else the first about as full as the data. A title has few cells."""
     filled = [sum(map(bool, row.cells)) for row in rows]
-    usual = collections.Counter(reversed(filled)).most_common(1)[0][0]
-    full = [place for place, count in enumerate(filled) if count >= max(usual - 1, min(usual, 2))]
-    width = collections.Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
-    named = (place for place in range(len(rows)) if _has_wanted(rows[place].cells, hints) and filled[place] > usual / 2)
-    return next(named, next((place for place in full if len(rows[place].cells) >= width - 1), 0))
+    usual = statistics.mode(reversed(filled))  # on a tie the later row counts, since titles come first
+    width = statistics.mode(len(row.cells) for row in reversed(rows))
+    named = [k for k, row in enumerate(rows) if _has_required(row.cells, options) and filled[k] > usual / 2]
+    enough = max(usual - 1, min(usual, 2))
+    full = [k for k, row in enumerate(rows) if filled[k] >= enough and len(row.cells) >= width - 1]
+    return (named or full or [0])[0]
 
 
-def _merit(layout: Layout, hints: Hints) -> tuple[float, ...]:
-    agreeing = sum(len(row.cells) == len(layout.names) for row in layout.sample) / len(layout.sample)
-    named = not any(_NUMBER.fullmatch(name) for name in layout.names)
-    several = len(layout.names) > 1
-    # Under another delimiter, a file is one column with every row in agreement. Its header gives that away.
-    hides = not several and any(delimiter in layout.names[0] for delimiter in _DELIMITERS)
-    return _has_wanted(layout.names, hints), not hides, round(agreeing, 1), named, several, -layout.header.number
+def _score(layout: Layout, options: FormatOptions) -> tuple[float, ...]:
+    """How plausible a layout is, as criteria in order of importance."""
+    names = layout.names
+    same_width = round(sum(len(row.cells) == len(names) for row in layout.sample) / len(layout.sample), 1)
+    has_words = not any(_NUMBER.fullmatch(name) for name in names)
+    # The wrong delimiter gives one column, so all rows have the same width. The real delimiter is then in its name.
+    is_split = len(names) > 1 or not any(delimiter in names[0] for delimiter in _DELIMITERS)
+    return _has_required(names, options), is_split, same_width, has_words, len(names) > 1, -layout.header.number
 
 
-def _has_wanted(cells: list[str], hints: Hints) -> bool:
-    return bool(hints.wanted) and set(map(name_key, hints.wanted)) <= set(map(name_key, cells))
-
-
-def _unquoted(cell: str) -> str:
-    """A cell whose quotes came after a space, and so were not seen as quotes."""
-    return cell[1:-1].strip() if len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in cell[1:-1] else cell
+def _has_required(cells: list[str], options: FormatOptions) -> bool:
+    return bool(options.required) and set(map(name_key, options.required)) <= set(map(name_key, cells))

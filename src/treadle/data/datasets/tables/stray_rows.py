@@ -1,5 +1,6 @@
-"""Rows that are not examples: totals at the foot of a table, units below its header, and the header again."""
+"""Checks for rows that are not examples: a last row of totals, a first row of units, or a repeated header."""
 
+import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -15,38 +16,32 @@ _TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt", "totaal",
 
 
 def refuse_stray_rows(cells: Cells, declared: Collection[str]) -> None:
-    """In any column, used or not, unless the user has `declared` it to be categories."""
+    """Raise on a repeated header, or on a last row like "Total" in a column that is not `declared` categorical."""
     texts = [name for name in cells.names if cells.is_text(name)]
-    for name in (name for name in texts if name not in declared):
+    for name in [name for name in texts if name not in declared]:
         last = len(cells.columns[name]) - 1
         cell = cells.cell(last, name)
         if name_key(cell).rstrip(":") in _TOTALS and _rows_with(cells, name, cell).sum() == 1:
-            raise DataError(
-                f"{cells.place(last, name)}: {cell!r} marks a row of totals. Remove the row. If it is meant, give "
-                f'categorical=["{name}"].'
-            )
+            remedy = f'Remove the row. If it is meant, give categorical=["{name}"].'
+            raise cells.error(last, name, f"{cell!r} marks a row of totals. {remedy}")
     named = [name for name in cells.names if name not in cells.unnamed]
-    if len(named) > 1 and set(named) <= set(texts) and (again := _rows_with(cells, named[0], named[0])).any():
-        for name in named[1:]:
-            again &= _rows_with(cells, name, name)
-        if again.any():
-            raise DataError(
-                f"{cells.path}, row {cells.row_number(int(again.argmax()))}, is the header again. Remove it."
-            )
+    if len(named) > 1 and set(named) <= set(texts) and _rows_with(cells, named[0], named[0]).any():
+        is_header = np.all([_rows_with(cells, name, name) for name in named], axis=0)
+        if is_header.any():
+            row = cells.row_number(int(is_header.argmax()))
+            raise DataError(f"{cells.path}, row {row}, is the header again. Remove it.")
 
 
 def refuse_units(cells: Cells, numeric: Sequence[str]) -> None:
-    """A fill would make an example of a first row with a word, found nowhere else, in each column of numbers."""
+    """Raise if each numeric column starts with a unique word, such as "kg". `fill` would make that row an example."""
     if not numeric or not all(map(cells.is_text, numeric)):
         return
     firsts = [cells.cell(0, name) for name in numeric]
-    if any(numerals.is_missing(cell) or any(map(str.isdigit, cell)) for cell in firsts):
+    if any(re.match(numerals.MISSING, cell) or any(map(str.isdigit, cell)) for cell in firsts):
         return
     if all(_rows_with(cells, name, cell).sum() == 1 for name, cell in zip(numeric, firsts, strict=True)):
-        raise DataError(
-            f"{cells.place(0, numeric[0])}: {firsts[0]!r} looks like part of a row of units. Remove the row, or if it "
-            "is an example, empty such cells."
-        )
+        remedy = "Remove the row, or if it is an example, empty such cells."
+        raise cells.error(0, numeric[0], f"{firsts[0]!r} looks like part of a row of units. {remedy}")
 
 
 def _rows_with(cells: Cells, name: str, text: str) -> NDArray[np.bool_]:
