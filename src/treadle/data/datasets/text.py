@@ -50,6 +50,7 @@ def find_encoding(data: bytes, given: str | None, code_pages: tuple[str, ...] = 
     has_zero = b"\0" in data[:4096]
 
     def preference(match: CharsetMatch) -> tuple[bool, bool]:
+        # UTF-16 is often valid UTF-8 too, but is then full of zero bytes, for which `chaos` rises to 1 or more.
         is_utf8 = match.encoding == "utf_8" and (not has_zero or match.chaos < 1)
         return is_utf8, has_zero and (str(match).isascii() or any(space in str(match) for space in "\n\r "))
 
