@@ -14,8 +14,8 @@ from torch import nn
 
 import treadle
 from treadle.runs.usage import Usage
-from treadle.training.hooks.data_wait import Starvation
-from treadle.training.loop import Loop
+from treadle.training.hooks.data_wait import WarnOfDataWait
+from treadle.training.mistakes.first_batch import InspectFirstBatch
 
 SHARES, BATCH_SIZE, ROUNDS = (0.05, 0.2, 0.4, 0.6, 0.8, 0.95), 256, 3
 
@@ -82,8 +82,8 @@ def planted(share, step):
 
 def always_on(workers):
     """The share of a run that passes inside the watchers. It is too small to show in a difference of two runs."""
-    spent, originals = [], {(Usage, "read"): Usage.read, (Starvation, "look"): Starvation.look}
-    originals[Loop, "_first_step"] = Loop._first_step
+    watchers = [(Usage, "read"), (WarnOfDataWait, "take_sample"), (InspectFirstBatch, "_inspected")]
+    spent, originals = [], {(kind, name): getattr(kind, name) for kind, name in watchers}
 
     def timed(function):
         def call(*arguments):

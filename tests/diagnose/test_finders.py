@@ -10,7 +10,7 @@ import treadle
 from tests.diagnose.jobs import Apply, Flowing, job, mlp, points
 from tests.helpers import ROOT, Weight, trainer_for
 from treadle import Loader
-from treadle.training.step.memory import divided
+from treadle.training.step.memory import split_step
 
 
 @pytest.mark.parametrize("curvature", [0.1, 10, 1000])
@@ -86,4 +86,4 @@ def test_running_out_of_memory_in_fit_gives_the_advice_and_keeps_its_class():
 
 @pytest.mark.parametrize(("examples", "most", "expected"), [(64, 100, (64, 1)), (256, 100, (64, 4)), (97, 50, (48, 2))])
 def test_a_step_is_divided_evenly_where_it_can_be(examples, most, expected):
-    assert divided(examples, most) == expected
+    assert split_step(examples, most) == expected

@@ -128,11 +128,11 @@ def three():
 
 @contextlib.contextmanager
 def small_buckets():
-    from treadle.training.step import buckets as gradients
+    from treadle.training.step import buckets
 
-    before, gradients._BUCKET_BYTES = gradients._BUCKET_BYTES, 40
+    before, buckets._BUCKET_BYTES = buckets._BUCKET_BYTES, 40
     yield
-    gradients._BUCKET_BYTES = before
+    buckets._BUCKET_BYTES = before
 
 
 def resumed(data, **options):

@@ -12,12 +12,13 @@ import sys, time
 sys.path.insert(0, {str(ROOT)!r})
 import torch
 from tests.helpers import Hooks, noisy_job
+from treadle.training.trainer import engine_of
 torch.set_num_threads(1)
 
 def pause(trainer, record):
     if record["step"] == 4:
         print("paused", flush=True)
-        while trainer._loop.requests.signal is None:
+        while engine_of(trainer).running.requests.signal is None:
             time.sleep(0.01)
 
 def job():

@@ -43,6 +43,11 @@ def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
     return module._modules
 
 
+def parameters_of(module: nn.Module) -> Mapping[str, Tensor | None]:
+    """A module's own parameters by name, with those that are None."""
+    return module._parameters
+
+
 def buffers_of(module: nn.Module) -> Mapping[str, Tensor | None]:
     """A module's own buffers by name. `named_buffers` leaves out those that are None."""
     return module._buffers
@@ -99,7 +104,12 @@ def one_cycle_arguments(scheduler: Any) -> dict[str, Any]:
     }
 
 
-# Process groups
+# Several ranks
+
+
+def stop_broadcasting_buffers(ddp: Any) -> None:
+    """Keep a DDP wrapper from sending rank 0's buffers in its next forward pass, which `no_sync` alone does not."""
+    ddp.require_forward_param_sync = False
 
 
 def group_stores() -> dict[Any, Any]:

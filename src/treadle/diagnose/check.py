@@ -12,12 +12,12 @@ from treadle.diagnose.ladder import BATCH, STEP, SUBSET, Ladder, Movement, Rung,
 from treadle.diagnose.report import Report, entry
 from treadle.diagnose.samples import Sample
 from treadle.diagnose.step_checks import CannotStep, look_at_steps
-from treadle.diagnose.trial import Trial, on_loan
-from treadle.training.checkpointing.resume import short_schedule
+from treadle.diagnose.trial import Trial, trial_of
 from treadle.training.job import Job
 from treadle.training.mistakes.finding import Finding
 from treadle.training.mistakes.loaders import loader_findings
 from treadle.training.mistakes.rates import rate_findings
+from treadle.training.mistakes.schedule_length import short_schedule
 
 CODES = (  # causes before their effects
     *("nonfinite-input", "label-range", "shape-broadcast", "softmax-twice", "input-scale", "batch-of-one"),
@@ -60,17 +60,17 @@ def check(job: Job, *, ignore: Collection[str] = (), seconds: float = 30, quiet:
     def found(finding: Finding) -> None:
         findings.setdefault(finding.code, finding)
 
-    with on_loan(job, "check") as trial, torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+    with trial_of(job, "check") as trial, torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Using a target size")  # torch's own, for shape-broadcast
-        plan = trial.run.plan
-        train, *valids = (Sample(feed, seconds / 15) for feed in (plan.train, *plan.valid.values()))
+        config = trial.config
+        train, *valids = (Sample(feed, seconds / 15) for feed in (config.train, *config.valid.values()))
         for finding in (
-            *loader_findings(plan.train, plan.valid.values(), trial.model),
+            *loader_findings(config.train, config.valid.values(), trial.model),
             *(each for _ in trial.phases() for each in _schedule_findings(trial)),
             *data_findings(train, valids),
         ):
             found(finding)
-        rungs, groups, share = list[Rung](), list[Movement](), seconds / len(trial.learner.update.parts)
+        rungs, groups, share = list[Rung](), list[Movement](), seconds / len(trial.state.phases)
         for phase in trial.phases():
             try:
                 look_at_steps(trial, train, valids, found)
@@ -85,12 +85,12 @@ def check(job: Job, *, ignore: Collection[str] = (), seconds: float = 30, quiet:
 
 def _schedule_findings(trial: Trial) -> Iterator[Finding]:
     """A run that ends well before its schedule gets no warning from `fit`, since it may be a first try."""
-    run, schedule = trial.run, trial.own.schedule
+    phase, schedule = trial.phase, trial.phase.schedule
     if schedule is None or not trial.has_budget:
         return
-    yield from rate_findings(run, trial.own)
-    needed, length = run.left(trial.own).get(schedule.unit), schedule.length()
-    if message := short_schedule(run, trial.own, schedule.done()):
+    yield from rate_findings(phase, trial.length)
+    needed, length = trial.length.left(phase.every).get(schedule.unit), schedule.length()
+    if message := short_schedule(phase, trial.length, schedule.done()):
         yield Finding("schedule-length", message)
     elif needed and length and needed + schedule.done() < _MOST_OF_A_SCHEDULE * length:
         yield Finding(

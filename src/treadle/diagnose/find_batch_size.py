@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from treadle.core import torch_compat
 from treadle.core.errors import ConfigError, whole_number
 from treadle.data.readers.fetch import Counted
 from treadle.data.sources.clone import arguments_of, can_clone, clone_loader
@@ -14,9 +15,9 @@ from treadle.data.workers.machine import usable_memory
 from treadle.diagnose.report import Report, columns, entry
 from treadle.diagnose.samples import Sample
 from treadle.diagnose.timing import Stepping, clock, endless
-from treadle.diagnose.trial import Trial, on_loan, synchronize
+from treadle.diagnose.trial import Trial, synchronize, trial_of
 from treadle.training.job import Job
-from treadle.training.step.memory import divided, is_out_of_memory
+from treadle.training.step.memory import is_out_of_memory, split_step
 
 _TIMED, _SLOW = 0.3, 10.0  # seconds: to time a size for, and of a step after which no larger one is tried
 _HOST_MARGIN = 3  # a step's peak, over what its forward pass keeps for the backward one
@@ -60,7 +61,7 @@ class BatchSizes(Report):
 def find_batch_size(job: Job, *, most: int = 65_536, quiet: bool = False) -> BatchSizes:
     """Make steps on batches of doubling size, up to `most`, and then narrow down where memory runs out."""
     most = whole_number("most", most)
-    with on_loan(job, "find_batch_size") as trial:
+    with trial_of(job, "find_batch_size") as trial:
         given = arguments_of(job.train) if can_clone(job.train) else {}
         if given.get("batch_size") is None or given["batch_sampler"] is not None:
             raise ConfigError("find_batch_size needs a Loader or a DataLoader with a batch_size, which it can change.")
@@ -69,7 +70,7 @@ def find_batch_size(job: Job, *, most: int = 65_536, quiet: bool = False) -> Bat
     tried = [Size(size, search.rates[size]) for size in sorted(search.rates)]
     largest = max((size.batch_size for size in tried if size.examples_per_s), default=None)
     size, accumulate = (
-        (None, None) if largest is None else divided(given["batch_size"] * trial.learner.accumulate, largest)
+        (None, None) if largest is None else split_step(given["batch_size"] * trial.state.accumulate, largest)
     )
     return BatchSizes(largest, size, accumulate, limit, tried)._shown(quiet)
 
@@ -78,13 +79,13 @@ class _Search:
     def __init__(self, trial: Trial, own: int) -> None:
         self.trial, self.own = trial, own
         self.rates: dict[int, float | None] = {}
-        self._sample = Sample(trial.run.plan.train)
+        self._sample = Sample(trial.config.train)
         self._kept = 0.0  # bytes for an example, by the last size that fitted
 
     def run(self, most: int) -> str:
         """Try sizes, and return what ended the search."""
         examples = len(self._sample.keys) or most
-        norms = any(isinstance(part, torch.nn.modules.batchnorm._BatchNorm) for part in self.trial.model.modules())
+        norms = any(isinstance(part, torch_compat.BatchNormBase) for part in self.trial.model.modules())
         top, fitted = min(most, examples), int(norms)
         sizes = {2**power for power in range(norms, top.bit_length())} | {min(self.own, top), top}
         for size in sorted(sizes):
@@ -125,7 +126,7 @@ class _Search:
         return None
 
     def _batch(self, size: int) -> Counted:
-        data = self.trial.run.plan.train.data
+        data = self.trial.config.train.data
         is_indexed = self._sample.is_indexed
         batches = (
             self._sample.read(self._sample.drawn(size), size)
@@ -138,7 +139,7 @@ class _Search:
     def _rate(self, item: Counted) -> float:
         """Two batches to a step if the job accumulates, since the second has gradients beside it."""
         stepping, kept = Stepping(self.trial), dict[int, int]()
-        window = [item] * min(self.trial.learner.accumulate, 2)
+        window = [item] * min(self.trial.state.accumulate, 2)
         weights = {
             p.untyped_storage().data_ptr() for p in self.trial.model.parameters() if not torch.nn.parameter.is_lazy(p)
         }
@@ -149,7 +150,7 @@ class _Search:
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            stepping.step([item], stepping.updates)  # which also makes the optimizer's state
+            stepping.step([item], stepping.steps)  # which also makes the optimizer's state
         self._kept = sum(kept.values()) / item[1]
         synchronize(self.trial.device)
         began = clock()

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from treadle.core.errors import ConfigError, one_of, real_number, whole_number
 from treadle.diagnose.report import Report, entry
 from treadle.diagnose.timing import endless, like
-from treadle.diagnose.trial import on_loan, set_rates
+from treadle.diagnose.trial import set_rates, trial_of
 from treadle.runs.figures import figure_for, written
 from treadle.training.job import Job
 
@@ -69,17 +69,18 @@ def find_lr(
     start = real_number("start", start, "a learning rate above 0", least=1e-300)
     end = real_number("end", end, "a learning rate above start", least=math.nextafter(start, math.inf))
     rates, losses = np.geomspace(start, end, whole_number("steps", steps, least=10)).tolist(), list[float]()
-    with on_loan(job, "find_lr") as trial, contextlib.closing(endless(like(job.train))) as batches:
-        parts = {part.name: part for part in trial.learner.update.parts}
+    with trial_of(job, "find_lr") as trial, contextlib.closing(endless(like(job.train))) as batches:
+        parts = {part.name: part for part in trial.state.phases}
         one_of("phase", phase, [None, *filter(None, parts)])
-        trial.own = trial.own if phase is None else parts[phase]
-        update, own = trial.update(), trial.rates()[1]
+        if phase is not None:
+            trial.select(parts[phase])
+        update, own = trial.train_step(), trial.rates()[1]
         if any(group.get("lr") is None for group in update.optimizer.param_groups):
             raise ConfigError(f"{type(update.optimizer).__name__} has no lr to vary. Give it one.")
         shares = [rate / own[0] if own[0] else 1.0 for rate in own]
         for step, rate in enumerate(rates):
             set_rates(update.optimizer, [rate * share for share in shares])
-            loss = trial.step(update, list(itertools.islice(batches, trial.learner.accumulate)), step)
+            loss = trial.loss_of_step(update, list(itertools.islice(batches, trial.state.accumulate)), step)
             if not math.isfinite(loss):
                 break
             losses.append(loss)

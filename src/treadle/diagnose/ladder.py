@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from treadle.core import torch_compat
 from treadle.core.batch import has_rows, map_tensors
 from treadle.core.modules import sparse_parts
 from treadle.core.seeds import RngStream, reseed
@@ -93,7 +94,7 @@ class Ladder:
         self._first_rates, self._rates = trial.rates()
         batches = list(itertools.islice(filter(self._counts, itertools.islice(train.batches(), 100)), _SUBSET_BATCHES))
         self._batches = [item for item in batches if item[1] > 1] or batches
-        self._idle = {name: p for name, p in trial.learner.parameters().items() if p.requires_grad}
+        self._idle = {name: p for name, p in trial.state.parameters().items() if p.requires_grad}
         self._connected: set[str] = set()
 
     def climb(self) -> list[Rung]:
@@ -111,11 +112,11 @@ class Ladder:
 
     def _one_step(self) -> Rung:
         self.trial.reset()
-        update = self.trial.update()
+        update = self.trial.train_step()
         set_rates(update.optimizer, self._rates)
         groups = [group["params"] for group in update.optimizer.param_groups]
         if any(map(nn.parameter.is_lazy, parameters_of(update.optimizer))):
-            update.objective(self.trial.model, *self._batches[0])
+            self.trial.run_forward(self._batches[0])
         before = [[p.detach().to("cpu", copy=True) for p in group] for group in groups]
         loss = self._step(update, self._batches[:1], 0)
         if not math.isfinite(loss) or not all(p.isfinite().all() for p in parameters_of(update.optimizer)):
@@ -164,7 +165,7 @@ class Ladder:
         )
 
     def _judge_optimizer(self, own: Descent, probe: str) -> Rung:
-        steps = max((self.trial.run.left(self.trial.own)["step"] or 0) if self.trial.has_budget else 0, 1000)
+        steps = max((self.trial.length.left(self.trial.phase.every)["step"] or 0) if self.trial.has_budget else 0, 1000)
         is_still = len(own.losses) >= _ENOUGH_STEPS and own.fall / len(own.losses) * steps < 0.01
         if own.is_wild or (is_still and not own.fits(1)):
             direction = "high. Lower" if own.is_wild else "low. Raise"
@@ -177,7 +178,7 @@ class Ladder:
     def _subset(self) -> Rung:
         """As training would go: with dropout, and with batches in turn."""
         self.trial.reset()
-        update, size = self.trial.update(), min(self.trial.learner.accumulate, len(self._batches))
+        update, size = self.trial.train_step(), min(self.trial.state.accumulate, len(self._batches))
         windows = [self._batches[first : first + size] for first in range(0, len(self._batches), size)]
         losses, means, deadline = list[float](), list[float](), time.perf_counter() + self.seconds / 4
         while len(means) < 2 or (len(means) * len(windows) < _STEPS and time.perf_counter() < deadline):
@@ -201,12 +202,14 @@ class Ladder:
         trial, descent = self.trial, Descent([])
         trial.reset()
         for part in trial.model.modules():
-            if isinstance(part, nn.modules.dropout._DropoutNd):
+            if isinstance(part, torch_compat.DropoutBase):
                 part.eval()
-        parameters = parameters_of(trial.own.optimizer)
+        parameters = parameters_of(trial.phase.optimizer)
         is_sparse = bool(sparse_parts(trial.model))
         probe = torch.optim.Adagrad if is_sparse else torch.optim.Adam  # which takes no sparse gradients
-        update = trial.update(None if adam_rate is None else probe(parameters, adam_rate * (10 if is_sparse else 1)))
+        update = trial.train_step(
+            None if adam_rate is None else probe(parameters, adam_rate * (10 if is_sparse else 1))
+        )
         deadline = time.perf_counter() + seconds
         for step in range(_STEPS):
             loss = self._warmed_step(update, [item], step, 0) if adam_rate is None else self._step(update, [item], 0)
@@ -214,25 +217,24 @@ class Ladder:
             if not math.isfinite(loss):
                 return descent
             if step % 5 == 4 and descent.fall >= enough:
-                descent.apart = self._apart(update, item)
+                descent.apart = self._apart(item)
                 if descent.fits(enough):
                     return descent
             if step and time.perf_counter() > deadline:
                 break
-        descent.apart = self._apart(update, item)
+        descent.apart = self._apart(item)
         return descent
 
-    def _apart(self, update: TrainStep, item: Counted) -> float | None:
+    def _apart(self, item: Counted) -> float | None:
         """A model that ignores its input lowers the loss too, by learning the mean. Then this is 0."""
-        inspector = StepInspector(self.trial.learner, lambda _: None, intrude=True)
-        reseed(self.trial.run.seeds.run, RngStream.STEP, 0, 0)
-        with inspector.watching(update.objective, item):  # with gradients, which the step itself may take
-            whole = update.objective(self.trial.model, *item)[0].loss
+        inspector = StepInspector(self.trial.state, lambda _: None, intrude=True)
+        reseed(self.trial.seed, RngStream.STEP, 0, 0)
+        whole = self.trial.run_forward(item, inspector=inspector)[0].loss  # with gradients, which the step may take
         with torch.no_grad():
             for function, preds, targets, options in inspector.calls:
                 if not (preds.ndim and targets.ndim and len(preds) == len(targets)) or (targets == targets[:1]).all():
                     continue
-                with update.objective.precision():
+                with self.trial.forward().autocast():
                     own, *others = (function(preds.roll(k, 0), targets, **options).mean().item() for k in range(4))
                 if whole is not None and math.isclose(abs(own), abs(whole.item()), rel_tol=0.05):  # it is all the loss
                     return float(max(others) - own) / max(abs(own), 1e-12)
@@ -251,7 +253,7 @@ class Ladder:
             return self._batches[0]
 
     def _counts(self, item: Counted) -> bool:
-        return self.trial.objective()(self.trial.model, *item)[1] > 0
+        return self.trial.run_forward(item)[1] > 0
 
     def _warmed_step(self, update: TrainStep, window: Sequence[Counted], step: int, draw: int) -> float:
         """At the schedule's peak, after a short warm-up if it has one."""
@@ -260,14 +262,14 @@ class Ladder:
         return self._step(update, window, draw)
 
     def _step(self, update: TrainStep, window: Sequence[Counted], draw: int) -> float:
-        loss = self.trial.step(update, window, draw)
+        loss = self.trial.loss_of_step(update, window, draw)
         self._connected |= {name for name, parameter in self._idle.items() if parameter.grad is not None}
         self._idle = {name: parameter for name, parameter in self._idle.items() if not _has_gradient(parameter)}
         return loss
 
     def _look_at_gradients(self, *, only_if_all: bool) -> None:
         """Over all the steps, as a layer behind one that starts at zero has no gradient at first."""
-        optimized = {id(p) for p in parameters_of(self.trial.own.optimizer) if p.requires_grad}
+        optimized = {id(p) for p in parameters_of(self.trial.phase.optimizer) if p.requires_grad}
         idle = [name for name, parameter in self._idle.items() if id(parameter) in optimized and parameter.numel()]
         if not idle or not self.movements or (only_if_all and len(idle) < len(optimized)):
             return
@@ -284,11 +286,10 @@ class Ladder:
 
     def _never_reached(self, names: list[str]) -> list[str]:
         """Some heads and experts serve few examples, so more batches are tried for them."""
-        inspector, objective = StepInspector(self.trial.learner, lambda _: None, intrude=True), self.trial.objective()
+        inspector = StepInspector(self.trial.state, lambda _: None, intrude=True)
         deadline = time.perf_counter() + self.seconds / 6
         for item in self.train.batches() if names else ():
-            with inspector.watching(objective, item):
-                objective(self.trial.model, *item)
+            self.trial.run_forward(item, inspector=inspector)
             names = [name for name in names if id(self._idle[name]) not in inspector.reached]
             if not names or time.perf_counter() > deadline:
                 break

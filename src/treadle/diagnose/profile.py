@@ -14,8 +14,8 @@ from treadle.data.readers.fetch import Counted
 from treadle.data.sources.clone import workers_of
 from treadle.diagnose.remedies import Remedies, Remedy
 from treadle.diagnose.report import Report, columns, entry
-from treadle.diagnose.timing import Stepping, Timed, clock, endless, like, load_parts, model_alone, pace_of, step_parts
-from treadle.diagnose.trial import on_loan
+from treadle.diagnose.timing import Stepping, clock, endless, like, load_parts, model_alone, pace_of, step_parts
+from treadle.diagnose.trial import trial_of
 from treadle.runs.progress import rounded
 from treadle.training.hooks.data_wait import STARVED
 from treadle.training.job import Job
@@ -81,7 +81,7 @@ def profile(
     each = real_number("seconds", seconds, "a number above 0", least=1e-9) / _MEASUREMENTS
     if trace is not None and (Path(trace).is_dir() or not Path(trace).parent.is_dir()):
         raise ConfigError(f"trace must name a file in a folder that exists, as trace.json does, but is {trace}.")
-    with on_loan(job, "profile") as trial:
+    with trial_of(job, "profile") as trial:
         stepping = Stepping(trial)
         data, cached = _warmed_up(like(job.train), stepping, each)
         alone = model_alone(stepping, cached, each / 2)
@@ -90,7 +90,7 @@ def profile(
         alone = (alone + model_alone(stepping, cached, each / 2)) / 2 * together.examples / _mean_size(cached)
         loader = pace_of(data, None, each)
         loading, computing = load_parts(data, each / 2)
-        phases = [step_parts(trial, trial.update_of(Timed), cached, each / 2) for _ in trial.phases()]
+        phases = [step_parts(trial, cached, each / 2) for _ in trial.phases()]
         parts = loading | {part: sum(phase[part] for phase in phases) for part in phases[0]}
 
         # On a CPU, the wait is timed as it happens. An accelerator works on meanwhile, so only a comparison tells.
@@ -120,7 +120,7 @@ def profile(
 def _warmed_up(data: Any, stepping: Stepping, seconds: float) -> tuple[Any, list[Counted]]:
     """The data with the worker count that it has settled on, and some batches to use again."""
     is_auto, cached = getattr(data, "num_workers", 0) == "auto", list[Counted]()
-    steps, began = 2 * stepping.trial.learner.accumulate, None  # the first may compile
+    steps, began = 2 * stepping.trial.state.accumulate, None  # the first may compile
     pin = pinned if stepping.trial.device.type == "cuda" else lambda batch: batch
     with contextlib.closing(endless(data)) as batches:
         for number, (batch, count) in enumerate(batches):
@@ -139,7 +139,7 @@ def _mean_size(batches: list[Counted]) -> float:
 
 def _trace(data: Any, stepping: Stepping, path: Path) -> None:
     with contextlib.closing(endless(data)) as batches, torch.profiler.profile(record_shapes=True) as profiler:
-        for _ in range(_TRACED * stepping.trial.learner.accumulate):
+        for _ in range(_TRACED * stepping.trial.state.accumulate):
             with torch.profiler.record_function("load"):
                 item = next(batches)
             with torch.profiler.record_function("step"):

@@ -1,6 +1,5 @@
 """A few steps of a recipe in a process of their own, with a record of all that happens in them."""
 
-import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -11,17 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from treadle.core import torch_compat
 from treadle.core.digests import digest, digests_by_name
 from treadle.core.modules import bare_name, bare_state
 from treadle.data.fingerprint import length_of
 from treadle.data.readers.resources import resources_of, state_of
 from treadle.data.sources.clone import can_clone, workers_of
+from treadle.data.sources.windows import Batch
 from treadle.diagnose.fresh import Recipe
 from treadle.diagnose.timing import like
 from treadle.training.job import Job
-from treadle.training.step.forward import Output
-from treadle.training.step.train_step import TrainStep
-from treadle.training.trainer import Trainer
+from treadle.training.step.forward import ForwardPass, Output
+from treadle.training.trainer import Trainer, engine_of
 
 _VALID_BATCHES, _SHORT = 2, 10_000
 
@@ -56,19 +56,20 @@ class Record:
 
 
 class Recorder:
-    """A callback, which also stands between the update and its objective."""
+    """A callback, which also wraps each forward pass."""
 
     def __init__(self, job: Job, order: Order) -> None:
         self.record, self._job, self._order = Record(), job, order
-        self._learner, self._step = job.trainer._learner, 0
-        for part in self._learner.update.parts:
-            part._forward = functools.partial(self._forward, part)  # type: ignore[method-assign]
+        self._state, self._step = engine_of(job.trainer).state, 0
 
-    def _forward(self, part: TrainStep, batch: Any, examples: int) -> tuple[Output, float]:
-        self._note(self._step + 1, "batch", digests_by_name(batch, "batch"))
-        output, count = part.objective(part.model, batch, examples)
-        self._note(self._step + 1, "loss", {"the loss": digest([output.loss, count])})
-        return output, count
+    def wrap(self, forward: ForwardPass) -> ForwardPass:
+        def recorded(model: nn.Module, batch: Batch) -> tuple[Output, float]:
+            self._note(self._step + 1, "batch", digests_by_name(batch.loaded, "batch"))
+            output, count = forward(model, batch)
+            self._note(self._step + 1, "loss", {"the loss": digest([output.loss, count])})
+            return output, count
+
+        return recorded
 
     def on_start(self, trainer: Trainer, record: Mapping[str, Any]) -> None:
         self._step = record["step"]
@@ -77,10 +78,10 @@ class Recorder:
             self._note(0, "start", self._weights())
 
     def on_step(self, trainer: Trainer, record: Mapping[str, Any]) -> None:
-        self._step, optimizers = record["step"], [part.optimizer for part in self._learner.update.parts]
+        self._step, optimizers = record["step"], [part.optimizer for part in self._state.phases]
         self._note(self._step, "weights", self._weights())
         states = {"the learning rate": [group.get("lr") for each in optimizers for group in each.param_groups]}
-        for name, parameter in self._learner.parameters().items():
+        for name, parameter in self._state.parameters().items():
             states[f'the optimizer\'s state for "{name}"'] = [each.state.get(parameter) for each in optimizers]
         self._note(self._step, "optimizer", {name: digest(state) for name, state in states.items()})
         self.record.unsaved[self._step] = self._unsaved()
@@ -94,21 +95,21 @@ class Recorder:
         self.record.events.append(Event(step, kind, digests))
 
     def _weights(self) -> dict[str, bytes]:
-        parts = self._learner.modules.items()
+        parts = self._state.modules.items()
         return {
             f'"{name}" in the {part}': digest(v) for part, module in parts for name, v in bare_state(module).items()
         }
 
     def _unsaved(self) -> dict[str, bytes]:
-        learner, data = self._learner, self._job.train
+        state, data = self._state, self._job.train
         found = dict(_attributes_of(getattr(data, "dataset", data), "dataset"))
-        for root, module in learner.modules.items():
+        for root, module in state.modules.items():
             for path, part in module.named_modules():
                 name = f"{root}.{bare_name(module, path)}".rstrip(".")
-                found |= {f"{name}.{key}": part._buffers[key] for key in part._non_persistent_buffers_set}
+                found |= {f"{name}.{key}": getattr(part, key) for key in torch_compat.unsaved_buffer_names(part)}
                 found |= _attributes_of(part, name)
         for name, generator in resources_of(
-            {**learner.modules, "step": learner.update.objective.function}
+            {**state.modules, "step": state.phases[0].forward.function}
         ).generators.items():
             found[f"the generator {name.replace('._modules', '')}"] = state_of(generator)
         return {name: digest(value) for name, value in found.items()}
@@ -147,11 +148,8 @@ def run(order: Order) -> Record:
     elif job.valid is not None:
         job.valid = _Beginning(job.valid)
 
-    recorder, hooks = Recorder(job, order), job.trainer._callbacks.hooks
-    job.trainer._callbacks.loggers.clear()
-    hooks["on_end"].clear()  # which may test or publish the model, and cannot change the steps
-    for hook in ("on_start", "on_step", "on_validation"):
-        hooks[hook].append(getattr(recorder, hook))
+    recorder = Recorder(job, order)
+    engine_of(job.trainer).observe(recorder, recorder.wrap)
     steps = min(order.steps, job.options.get("steps") or order.steps)
     every = job.options.get("validate_every") or (steps if length_of(job.train) is None else None)
     job.fit(steps=steps, run_dir=order.run_dir, validate_every=every)

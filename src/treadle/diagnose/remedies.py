@@ -28,7 +28,7 @@ from treadle.data.readers.fetch import Counted
 from treadle.data.sources.clone import arguments_of, can_clone, clone_loader, is_indexed, relies_on_workers, workers_of
 from treadle.data.workers.machine import usable_cores
 from treadle.diagnose.samples import Sample
-from treadle.diagnose.timing import Pace, Stepping, Timed, clock, like, pace_of, step_parts
+from treadle.diagnose.timing import Pace, Stepping, clock, like, pace_of, step_parts
 from treadle.diagnose.trial import Trial
 
 _WORTH_IT = 1.1  # the least speed-up to advise, as timings are noisy
@@ -76,18 +76,22 @@ class Remedies:
 
     def _workers(self) -> Iterator[Remedy]:
         """As many as would keep up, or fill the cores; and fewer, since each takes time to start."""
-        now, cores, length = workers_of(self.data), usable_cores(), self.trial.run.plan.train.length or math.inf
+        now, cores, length = workers_of(self.data), usable_cores(), self.trial.config.train.length or math.inf
         by_need = 1.25 * self._load() / max(self.pace.period - self.pace.waited, 1e-4)
         most = math.ceil(min(by_need, cores / max(self.computing, 0.01) - 0.25, max(_MOST_WORKERS, cores), length / 4))
         # Handing a batch over may cost more than making it.
         counts = {count for count in (most, most // 2) if count > now} or {int(relies_on_workers(self.data))} - {now}
-        own = self.trial.run.plan.train.data
+        own = self.trial.config.train.data
         auto = ', or "auto"' * (isinstance(own, Loader) and own.num_workers != "auto")
         tried = (self._tried("workers", f"Give the loader num_workers={n}{auto}.", num_workers=n) for n in counts)
         yield from heapq.nlargest(1, itertools.chain.from_iterable(tried), key=lambda remedy: remedy.speedup)
 
     def _persistent(self) -> Iterator[Remedy]:
-        if self.pace.startup and self.trial.run.left()["epoch"] != 1 and self._before() / self.pace.period >= _WORTH_IT:
+        if (
+            self.pace.startup
+            and self.trial.length.left()["epoch"] != 1
+            and self._before() / self.pace.period >= _WORTH_IT
+        ):
             text = "Give the loader persistent_workers=True, so that workers start once and not in each epoch."
             yield from self._tried("persistent-workers", text, persistent_workers=True)
 
@@ -105,7 +109,7 @@ class Remedies:
     def _less_reading(self) -> Iterator[Remedy]:
         if not is_indexed(self.data) or self.parts["read"] + self.parts["collate"] < self.pace.waited / 10:
             return
-        sample = Sample(self.trial.run.plan.train, self.seconds)
+        sample = Sample(self.trial.config.train, self.seconds)
         keys = sample.drawn(math.ceil(self.pace.examples))
         readings = [sample.each(keys[:8], digest, seed) for seed in (0, 1)]
         image = next((leaf for _, leaf in leaves_of(self.cached[0][0]) if _is_images(leaf)), None)
@@ -140,16 +144,14 @@ class Remedies:
             yield Remedy("packing", speedup, True, "Read each example once, with treadle.data.pack(dataset, path).")
 
     def _fused(self) -> Iterator[Remedy]:
-        own, before = self.trial.learner.update.optimizer, self.parts["optimizer"]
+        own, before = self.trial.phase.optimizer, self.parts["optimizer"]
         has_fused = "fused" in inspect.signature(type(own)).parameters and not own.defaults.get("fused")
-        if not has_fused or self.trial.own.others or before < self._before() * (1 - 1 / _WORTH_IT):
+        if not has_fused or len(self.trial.state.phases) > 1 or before < self._before() * (1 - 1 / _WORTH_IT):
             return
         with contextlib.suppress(RuntimeError, TypeError):  # not for this device, or these parameters
             groups = [group | {"fused": True, "foreach": None} for group in own.param_groups]
             kind: Any = type(own)
-            after = step_parts(
-                self.trial, self.trial.update_of(Timed, kind(groups, fused=True)), self.cached, self.seconds
-            )
+            after = step_parts(self.trial, self.cached, self.seconds, kind(groups, fused=True))
             step, saved = self.pace.period - self.pace.waited, before - after["optimizer"]
             if not (workers_of(self.data) and self.pace.waited > 0.1 * self.pace.period):  # or it would only wait more
                 speedup = self._before() / (self._before() - min(saved, 0.9 * step))
@@ -170,7 +172,7 @@ class Remedies:
         return min(statistics.median(ratios), self._before() / self.unhindered)
 
     def _batches(self) -> int | None:
-        return self.trial.run.plan.train.length
+        return self.trial.config.train.length
 
     def _load(self) -> float:
         return sum(self.parts.get(part, 0) for part in ("read", "collate", "batch_transform"))

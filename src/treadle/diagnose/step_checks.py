@@ -45,12 +45,11 @@ def look_at_steps(trial: Trial, train: Sample, valids: Sequence[Sample], found: 
         if finding.code == "label-range":  # on a GPU, meeting it would spoil the process for good
             raise CannotStep
 
-    inspector, objective = StepInspector(trial.learner, note, intrude=True), trial.objective()
+    inspector = StepInspector(trial.state, note, intrude=True)
     call, field = None, ""
     try:
         for item in itertools.islice(train.batches(), _PASSES):
-            with inspector.watching(objective, item):
-                output, count = objective(trial.model, *item)
+            output, count = trial.run_forward(item, inspector=inspector)
             if count and (output.loss is None or not output.loss.requires_grad):
                 found(Finding("no-gradient", _DETACHED))
                 raise CannotStep
@@ -60,11 +59,11 @@ def look_at_steps(trial: Trial, train: Sample, valids: Sequence[Sample], found: 
             raise CannotStep from error
         raise
     except RuntimeError as error:
-        if spoilt := non_finite_field(item[0]):
-            found(non_finite_input(spoilt))
+        if culprit := non_finite_field(item[0]):
+            found(non_finite_input(culprit))
             raise CannotStep from error
         raise
-    inspector.look_for_strays()
+    inspector.look_for_unoptimized()
     _look_at_evaluation(trial, valids, train, found, inspector.scale)
     for sample in (*valids, train):
         for finding in _bad_values(trial, sample, call, field, evaluating=sample is not train):
@@ -106,11 +105,11 @@ def _bad_values(trial: Trial, sample: Sample, call: LossCall | None, where: str,
 def _is_harmful(trial: Trial, item: Counted, evaluating: bool) -> bool:
     try:
         if evaluating:
-            with eval_mode(*trial.learner.modules.values()), torch.no_grad():
-                output, count = trial.objective(evaluating=True)(trial.model, *item)
+            with eval_mode(*trial.state.modules.values()), torch.no_grad():
+                output, count = trial.run_forward(item, evaluating=True)
             return bool(count and output.loss is not None and not output.loss.isfinite())
-        update = trial.update()
-        loss = torch.tensor(trial.step(update, [item], 0))
+        update = trial.train_step()
+        loss = torch.tensor(trial.loss_of_step(update, [item], 0))
         return not all(each.isfinite().all() for each in (loss, *parameters_of(update.optimizer)))
     except RuntimeError:  # binary cross-entropy refuses a NaN
         return True
@@ -119,17 +118,16 @@ def _is_harmful(trial: Trial, item: Counted, evaluating: bool) -> bool:
 
 
 def _look_at_evaluation(trial: Trial, valids: Sequence[Sample], train: Sample, found: Found, scale: float) -> None:
-    objective = trial.objective(evaluating=True)
-    inspector = StepInspector(trial.learner, lambda each: _in_evaluation(each, found), intrude=True)
+    inspector = StepInspector(trial.state, lambda each: _in_evaluation(each, found), intrude=True)
     # Without a validation set, the step may never have been meant for eval mode.
     tolerated = (
         (CannotStep,) if valids else (CannotStep, TypeError, AttributeError, LookupError, RuntimeError, ConfigError)
     )
     for sample in valids or [train]:
-        with contextlib.suppress(*tolerated), eval_mode(*trial.learner.modules.values()), torch.no_grad():
-            item, draws = next(sample.batches()), _Draws(trial.model, objective)
-            with inspector.watching(objective, item), draws:
-                objective(trial.model, *item)
+        with contextlib.suppress(*tolerated), eval_mode(*trial.state.modules.values()), torch.no_grad():
+            item, draws = next(sample.batches()), _Draws(trial.model, trial.forward(evaluating=True))
+            with draws:
+                trial.run_forward(item, evaluating=True, inspector=inspector)
             if valids and scale and inspector.scale and not 1 / _OTHER_SCALE < inspector.scale / scale < _OTHER_SCALE:
                 sizes = f"about {inspector.scale:.2g} in {sample.name}, and {scale:.2g} in train"
                 found(Finding("input-scale", f"the first layer's inputs are {sizes}. Scale both sets in the same way."))
@@ -154,11 +152,11 @@ def _in_evaluation(finding: Finding, found: Found) -> None:
 class _Draws(TorchFunctionMode):
     """Notes dropout. Other draws count only under a loss of torch's, as generative models sample by design."""
 
-    def __init__(self, model: torch.nn.Module, objective: Forward) -> None:
+    def __init__(self, model: torch.nn.Module, forward: Forward) -> None:
         super().__init__()
         self.culprit: str | None = None
         self._model, self._is_inside = model, False
-        is_supervised = isinstance(objective, LossForward) and settings_of(objective.function)
+        is_supervised = isinstance(forward, LossForward) and settings_of(forward.function)
         self._suspect = _COINS | _DRAWS if is_supervised else _COINS
 
     def __enter__(self) -> "_Draws":

@@ -10,20 +10,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader
 
-from treadle.core.batch import to_device
 from treadle.core.errors import DataError
 from treadle.data.loader import Loader
 from treadle.data.readers.fetch import Batches, Counted, is_something
 from treadle.data.sources.clone import arguments_of, can_clone, clone_loader, relies_on_workers, workers_of
 from treadle.data.sources.source import source_for
+from treadle.data.sources.windows import Batch, Window, WindowInfo
 from treadle.data.workers.machine import busy_times
 from treadle.diagnose.trial import Trial, set_rates, synchronize
 from treadle.runs.usage import worker_processes
 from treadle.training.step.ema import WeightAverage
-from treadle.training.step.forward import Output
-from treadle.training.step.train_step import Skip, TrainStep
+from treadle.training.step.forward import ForwardPass, Output
+from treadle.training.step.phases import other_phases_frozen
+from treadle.training.step.train_step import TrainStep
 
 clock = time.perf_counter
 
@@ -45,48 +47,50 @@ class Pace:
         return self.period + (self.startup / batches if batches else 0)
 
 
-def hold_still(trial: Trial, update: TrainStep, *, averages: bool = True) -> None:
-    """Give an update all the work of the job's own, but a rate of 0: overfitting would change what it costs."""
-    set_rates(update.optimizer, [0.0] * len(update.optimizer.param_groups))
-    if averages and (average := trial.learner.update.average) is not None:
-        update.average = WeightAverage(trial.model, average.decay)
-        update.average.start()
+def idle_step(
+    trial: Trial, optimizer: torch.optim.Optimizer | None = None, *, averages: bool = True, **options: Any
+) -> TrainStep:
+    """A step with all the work of the job's own, but a learning rate of 0: overfitting would change what it costs."""
+    average = None
+    if averages and trial.state.average is not None:
+        average = WeightAverage(trial.model, trial.state.average.decay)
+        average.start()
+    step = trial.train_step(optimizer, average=average, **options)
+    set_rates(step.optimizer, [0.0] * len(step.optimizer.param_groups))
+    return step
 
 
 class Stepping:
     """Takes batches one at a time, and makes a step whenever it has a window."""
 
     def __init__(self, trial: Trial) -> None:
-        self.trial, self.updates = trial, [trial.update() for _ in trial.phases()]
-        for update in self.updates:
-            hold_still(trial, update, averages=update is self.updates[0])
+        self.trial = trial
+        self.steps = [idle_step(trial, averages=phase.index == 0) for phase in trial.phases()]
         self._window: list[Counted] = []
-        self._steps = 0
+        self._made = 0
 
     def __call__(self, item: Counted) -> None:
         self._window.append(item)
-        if len(self._window) == self.trial.learner.accumulate:
-            window, self._window, self._steps = self._window, [], self._steps + 1
-            self.step(window, self.due(self._steps))
+        if len(self._window) == self.trial.state.accumulate:
+            window, self._window = self._window, []
+            self._made += 1
+            self.step(window, self.due(self._made))
 
-    def due(self, step: int) -> list[TrainStep]:
-        return [each for each in self.updates if step % each.every == 0]
+    def due(self, number: int) -> list[TrainStep]:
+        return [step for step in self.steps if number % step.phase.every == 0]
 
     def step(self, window: Sequence[Counted], due: Sequence[TrainStep]) -> None:
-        for update in due:
-            with update.others_resting():
-                update(window, self._steps + 1, (self.trial.run.seeds.run, 0, range(len(window))))
+        for step in due:
+            self.trial.run_step(step, window)
 
     def finish(self) -> None:
         """Wait for the device."""
-        for update in self.updates:
-            update.forget_readings()
         synchronize(self.trial.device)
 
 
 def model_alone(stepping: Stepping, batches: Sequence[Counted], seconds: float) -> float:
     """Seconds for a batch that is already loaded."""
-    size = stepping.trial.learner.accumulate
+    size = stepping.trial.state.accumulate
     stepping.finish()
     count, began = 0, clock()
     for count, item in enumerate(itertools.cycle(batches), 1):
@@ -103,7 +107,7 @@ def pace_of(data: Any, stepping: Stepping | None, seconds: float) -> Pace:
     Each worker's first batch of an epoch is start-up. Workers deliver in rounds, so whole rounds are timed.
     """
     feed, workers, starts = source_for(data, "train"), workers_of(data), list[float]()
-    size = 1 if stepping is None else stepping.trial.learner.accumulate
+    size = 1 if stepping is None else stepping.trial.state.accumulate
     pin = stepping is not None and stepping.trial.device.type == "cuda"
     is_short = feed.length is not None and feed.length < 2 * workers + 2  # so that start-up cannot be told apart
     count, leading, examples, spent, waited, a_round = 0, 0, 0, 0.0, 0.0, max(workers, size)
@@ -137,46 +141,52 @@ def pace_of(data: Any, stepping: Stepping | None, seconds: float) -> Pace:
     return Pace(period, waited / count, startup, examples / count)
 
 
-class Timed(TrainStep):
-    """An update that waits for the device between its parts, and adds up the seconds of each."""
+class TimedStep:
+    """Wraps a step, waits for the device between its parts, and adds up the seconds of each."""
 
-    def time(self, window: Sequence[Counted], device: torch.device) -> dict[str, float]:
-        self._seconds, self._device, self._since = dict.fromkeys(STEP_PARTS, 0.0), device, clock()
-        moved = [(to_device(batch, device), count) for batch, count in window]
+    def __init__(self, trial: Trial, optimizer: torch.optim.Optimizer | None = None) -> None:
+        self._trial, self._step = trial, idle_step(trial, optimizer, wrap_forward=self._timed)
+
+    def __call__(self, items: Sequence[Counted]) -> dict[str, float]:
+        window = Window.of(items, self._trial.device, WindowInfo(step=1))
+        self._seconds, self._since = dict.fromkeys(STEP_PARTS, 0.0), clock()
+        window = Window(list(window), window.device, window.info)
         self._lap("transfer")
         self._before_forward = "optimizer"  # its zero_grad
-        with self.others_resting():
-            self(moved, 1)
+        with other_phases_frozen(self._step.phase, self._trial.state.phases):
+            result = self._step.compute_gradients(window)
+            self._lap("backward")
+            self._step.apply_gradients(result)
         self._lap("optimizer")
-        self.forget_readings()
         return self._seconds
 
-    def _forward(self, batch: Any, examples: int) -> tuple[Output, float]:
-        self._lap(self._before_forward)
-        result, self._before_forward = super()._forward(batch, examples), "backward"
-        self._lap("forward")
-        return result
+    def _timed(self, forward: ForwardPass) -> ForwardPass:
+        def timed(model: nn.Module, batch: Batch) -> tuple[Output, float]:
+            self._lap(self._before_forward)
+            result = forward(model, batch)
+            self._lap("forward")
+            self._before_forward = "backward"
+            return result
 
-    def _finish_gradients(self, total: float, unit: float) -> Skip | None:
-        self._lap("backward")
-        return super()._finish_gradients(total, unit)
+        return timed
 
     def _lap(self, part: str) -> None:
-        synchronize(self._device)
+        synchronize(self._trial.device)
         now = clock()
         self._seconds[part] += now - self._since
         self._since = now
 
 
-def step_parts(trial: Trial, update: Timed, batches: Sequence[Counted], seconds: float) -> dict[str, float]:
+def step_parts(
+    trial: Trial, batches: Sequence[Counted], seconds: float, optimizer: torch.optim.Optimizer | None = None
+) -> dict[str, float]:
     """Seconds for a batch in transfer, forward, backward and optimizer."""
-    hold_still(trial, update)
-    size, turns = trial.learner.accumulate, itertools.cycle(batches)
-    steps, began = list[dict[str, float]](), clock()
-    while len(steps) <= _FEWEST or clock() - began < seconds:
-        steps.append(update.time(list(itertools.islice(turns, size)), trial.device))
+    timed_step, size, endless_batches = TimedStep(trial, optimizer), trial.state.accumulate, itertools.cycle(batches)
+    times, began = list[dict[str, float]](), clock()
+    while len(times) <= _FEWEST or clock() - began < seconds:
+        times.append(timed_step(list(itertools.islice(endless_batches, size))))
     # The first step makes the optimizer's state.
-    return {part: statistics.fmean(each[part] for each in steps[1:]) / size / update.every for part in STEP_PARTS}
+    return {part: statistics.fmean(each[part] for each in times[1:]) / size / trial.phase.every for part in STEP_PARTS}
 
 
 class _Stopwatch:

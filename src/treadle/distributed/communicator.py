@@ -1,12 +1,12 @@
-"""Agreement among several ranks, such that the failure of one leaves none waiting.
+"""Collectives among the ranks, such that an error on one rank leaves no other waiting.
 
-Whatever ranks exchange, they first meet, and every meeting is the same all-reduce. So a rank that fails need not know
-what the others will do next: it goes to one more meeting, and tells them there.
+Every exchange begins with a sync: one small all-reduce that is always the same. So a rank that has failed need not
+know which collective the others will call next. It joins one more sync, and tells them there.
 """
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -22,10 +22,13 @@ from treadle.distributed.groups import control_group
 
 T = TypeVar("T")
 
-_NEWS, _NUMBERS, _FAILED = 3, 4, -1
-_ON_ALL = "Call fit, evaluate and predict on all ranks, and put only the printing under `if treadle.rank() == 0`."
-_PATIENCE, _PATIENCE_IN_LOCKSTEP = timedelta(minutes=2), timedelta(seconds=10)  # of a rank that has failed
-_SMALL = 2**20  # bytes. Tensors below this are sent together
+# A rank's row in a sync: how many `together` contexts it is in, or _FAILED; then its flags; then its numbers.
+_FAILED, _FLAGS, _NUMBERS = -1, 3, 4
+_NO_FLAGS = (0.0,) * _FLAGS
+_CALL_ON_ALL = "Call fit, evaluate and predict on all ranks, and put only the printing under `if treadle.rank() == 0`."
+# How long a rank that has failed waits to tell the others. In lockstep they may be stuck inside the model.
+_TIMEOUT, _TIMEOUT_IN_LOCKSTEP = timedelta(minutes=2), timedelta(seconds=10)
+_SMALL = 2**20  # bytes. Tensors below this are broadcast together
 
 
 @dataclass(frozen=True)
@@ -44,86 +47,131 @@ ALL = Share()
 
 
 class Communicator:
+    """This rank's connection to the others. Every rank must make the same calls in the same order."""
+
     def __init__(self, device: torch.device) -> None:
-        self.rank, self.count, self._device = rank(), ranks(), device
-        self.before_failure: Callable[[], None] | None = None  # brings the others to the meeting
-        self._is_broken, self._depth = False, 0  # of `together` contexts
-        self.news: Callable[[], tuple[float, float, float]] = lambda: (0, 0, 0)  # goes along to every meeting
-        self.heard: list[float] = [0, 0, 0]  # the largest of each, at the last one
-        self.in_lockstep = False  # whether the model itself makes ranks wait for each other
-        self.after_failure: list[Callable[[], None]] = []
+        self.rank, self.world_size = rank(), ranks()
+        self.in_lockstep = False  # whether the model itself communicates, so that every rank must make every pass
+        self._device = device
+        self._depth = 0  # of `together` contexts
+        self._is_broken = False
+        self._shared_error: Exception | None = None  # the last that all ranks know of
+        self._after_failure: list[Callable[[], None]] = []
+        self._own_flags: Callable[[], Sequence[float]] = lambda: _NO_FLAGS
+        self._flags: Sequence[float] = _NO_FLAGS
+
+    @property
+    def count(self) -> int:
+        return self.world_size
 
     @property
     def share(self) -> Share:
-        return Share(self.rank, self.count)
+        return Share(self.rank, self.world_size)
+
+    def owns(self, batch_number: int) -> bool:
+        """Whether a batch of an epoch is this rank's."""
+        return batch_number % self.world_size == self.rank
+
+    def share_flags(self, own_flags: Callable[[], Sequence[float]]) -> None:
+        """From now on, send three numbers along with every sync, at no further cost."""
+        self._own_flags, self._flags = own_flags, _NO_FLAGS
+
+    def flags(self) -> Sequence[float]:
+        """The largest value that any rank gave for each flag, at the last sync."""
+        return self._flags
+
+    def barrier(self) -> None:
+        self.all_gather()
 
     def all_gather(self, *numbers: float) -> list[list[float]]:
-        rows = self._exchange(self._depth, numbers)
-        if any(row[0] == _FAILED for row in rows):
-            raise self._settle_failure(None)
-        if len({row[0] for row in rows}) > 1:
-            raise ConfigError(f"the ranks are at different places. {_ON_ALL}")
-        self.heard = [max(row[1 + k] for row in rows) for k in range(_NEWS)]
-        return [row[1 + _NEWS :][: len(numbers)] for row in rows]
+        """Up to four numbers from each rank. This is the sync itself, so it raises if another rank has failed."""
+        rows = self._sync(self._depth, numbers)
+        depths = {row[0] for row in rows}
+        if _FAILED in depths:
+            raise self._share_failure(None)
+        if len(depths) > 1:
+            raise ConfigError(f"the ranks are at different places. {_CALL_ON_ALL}")
+        self._flags = [max(row[1 + index] for row in rows) for index in range(_FLAGS)]
+        return [row[1 + _FLAGS :][: len(numbers)] for row in rows]
 
     def all_gather_object(self, value: T) -> list[T]:
-        self.all_gather()
+        """Each rank's value. Its tensors must be on the CPU."""
+        self.barrier()
         return self.all_gather_object_now(value)
 
     def all_gather_object_now(self, value: T) -> list[T]:
-        """Straight after a meeting."""
-        values: list[Any] = [None] * self.count
-        with self.connected() as group:
+        """The same without a sync, for use straight after one."""
+        values: list[Any] = [None] * self.world_size
+        with self._collective() as group:
             dist.all_gather_object(values, value, group)
         return values
 
     def broadcast(self, value: T) -> T:
-        self.all_gather()
+        """The value of rank 0."""
+        self.barrier()
         holder = [None if self.rank else value]
-        with self.connected() as group:
+        with self._collective() as group:
             dist.broadcast_object_list(holder, 0, group)
         return holder[0]  # type: ignore[return-value]
 
     def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
-        self.all_gather()
+        """Give these tensors the values that they have on rank 0."""
+        self.barrier()
         self.broadcast_tensors_now(tensors)
 
     def broadcast_tensors_now(self, tensors: Iterable[Tensor]) -> None:
-        """Straight after a meeting. As bytes, since backends know few types."""
+        """The same without a sync, for use straight after one."""
         bundles = defaultdict[Any, list[Tensor]](list)
         for tensor in (each.data for each in tensors if each.layout == torch.strided and each.numel()):
             bundles[(tensor.device, tensor.dtype) if tensor.nbytes < _SMALL else len(bundles)].append(tensor)
         for bundle in bundles.values():
             flat = torch.cat([tensor.reshape(-1) for tensor in bundle])
-            with self.connected() as group:
+            with self._collective() as group:  # as bytes, since backends know few dtypes
                 dist.broadcast(flat.view(torch.uint8), 0, group if flat.is_cpu else None)
             for tensor, values in zip(bundle, flat.split([each.numel() for each in bundle]), strict=True):
                 if self.rank and 0 not in tensor.stride():
                     tensor.copy_(values.view(tensor.shape))
 
+    def start_all_reduce(self, tensor: Tensor) -> Any:
+        """Begin to sum a tensor over the ranks, without a sync. Returns a handle for `wait`."""
+        with self._collective() as group:
+            default_takes_it = not tensor.is_cpu or "gloo" in dist.get_backend()
+            return dist.all_reduce(tensor, group=None if default_takes_it else group, async_op=True)
+
+    def wait(self, handles: Iterable[Any]) -> None:
+        with self._collective():
+            for handle in handles:
+                handle.wait()
+
+    def after_failure(self, clean_up: Callable[[], None]) -> None:
+        """Have all ranks call `clean_up` whenever one has failed, to complete all-reduces that only some began."""
+        self._after_failure.append(clean_up)
+
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self, *, in_lockstep: bool = False) -> Iterator[None]:
+        """A context that ends in an error on every rank if it does on one. The outermost sets `in_lockstep`."""
+        if not self._depth:
+            self.in_lockstep = in_lockstep
         self._depth += 1
         try:
             yield
-            self.all_gather()
+            self.barrier()
         except Exception as error:
-            if not getattr(error, "is_shared", False) and not self._is_broken:
-                # The others may be waiting inside the model. They then learn of it when this process ends.
+            if error is not self._shared_error and not self._is_broken:
+                # If the others do not answer, they learn of the failure when this process ends.
                 with contextlib.suppress(TreadleError):
-                    if self.before_failure is not None:
-                        self.before_failure()
-                    self._exchange(_FAILED, (), _PATIENCE_IN_LOCKSTEP if self.in_lockstep else _PATIENCE)
-                    self._settle_failure(error)
+                    self._sync(_FAILED, (), _TIMEOUT_IN_LOCKSTEP if self.in_lockstep else _TIMEOUT)
+                    self._share_failure(error)
             raise
         finally:
             self._depth -= 1
-            self.before_failure = self.before_failure if self._depth else None
+            if not self._depth:
+                self._shared_error = None  # its traceback may hold a step's tensors
 
     @contextlib.contextmanager
-    def connected(self) -> Iterator[Any]:
-        """A context for a collective. It gives the group for those of the host."""
-        advice = f"If it failed, see its own output; started again, ranks continue from the last save. {_ON_ALL}"
+    def _collective(self) -> Iterator[Any]:
+        """A context that explains a collective's failure. It gives the group for tensors on the CPU."""
+        advice = f"If it failed, see its own output; started again, ranks continue from the last save. {_CALL_ON_ALL}"
         if self._is_broken:
             raise TreadleError(f"rank {self.rank} has lost touch with another rank. {advice}")
         try:
@@ -133,56 +181,55 @@ class Communicator:
             reason = str(error).splitlines()[0][:200]
             raise TreadleError(f"rank {self.rank} lost touch with another rank ({reason}). {advice}") from error
 
-    def _exchange(self, state: int, numbers: tuple[float, ...], patience: timedelta | None = None) -> list[list[float]]:
-        table = torch.zeros(self.count, 1 + _NEWS + _NUMBERS, dtype=torch.float64, device="cpu")
-        table.numpy()[self.rank, : 1 + _NEWS + len(numbers)] = state, *self.news(), *numbers
-        with self.connected() as group:
-            if patience is None:
+    def _sync(self, depth: int, numbers: Sequence[float], timeout: timedelta | None = None) -> list[list[float]]:
+        table = torch.zeros(self.world_size, 1 + _FLAGS + _NUMBERS, dtype=torch.float64, device="cpu")
+        table.numpy()[self.rank, : 1 + _FLAGS + len(numbers)] = depth, *self._own_flags(), *numbers
+        with self._collective() as group:
+            if timeout is None:
                 dist.all_reduce(table, group=group)
-            else:  # on the operation itself: one that is only no longer waited for would keep the process from ending
+            else:  # on the operation and not on the wait, as one that is left running keeps the process from ending
                 options = dist.distributed_c10d.AllreduceOptions()
-                options.timeout = patience
+                options.timeout = timeout
                 group.allreduce([table], options).wait()
         return table.tolist()
 
-    def _settle_failure(self, error: Exception | None) -> Exception:
-        """Exchange the reasons, and return the error that this rank raises."""
+    def _share_failure(self, error: Exception | None) -> Exception:
+        """Exchange the errors of the ranks that have failed, and return the one that this rank is to raise."""
         kinds = (kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
         text = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
         reasons = self.all_gather_object_now(None if error is None else (next(kinds, "TreadleError"), text))
-        for clear_up in self.after_failure:
-            clear_up()
+        for clean_up in self._after_failure:
+            clean_up()
         if error is None:
             other, (kind, text) = next((other, reason) for other, reason in enumerate(reasons) if reason)
             known = getattr(errors, kind)
             error = (known if issubclass(known, TreadleError) else TreadleError)(f"on rank {other}, {text}")
-        error.is_shared = True  # type: ignore[union-attr]
+        self._shared_error = error
         return error
 
 
 class SingleProcess(Communicator):
-    """A process that trains alone, so that every exchange gives back its own values."""
+    """The communicator of a process that trains alone: every exchange gives back its own values."""
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
-        self.rank, self.count = 0, 1
+        self.rank, self.world_size = 0, 1
+
+    def flags(self) -> Sequence[float]:
+        return self._own_flags()
 
     def all_gather(self, *numbers: float) -> list[list[float]]:
-        """A few numbers from each rank. This is also where ranks learn that one of them has failed."""
         return [list(numbers)]
 
-    def all_gather_object(self, value: T) -> list[T]:
-        """Each rank's value. Its tensors must be on the CPU."""
+    def all_gather_object_now(self, value: T) -> list[T]:
         return [value]
 
     def broadcast(self, value: T) -> T:
-        """The value of rank 0."""
         return value
 
-    def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
-        """Give these tensors the values that they have on rank 0."""
+    def broadcast_tensors_now(self, tensors: Iterable[Tensor]) -> None:
+        pass
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """A context that ends in an error on every rank if it does on one."""
+    def together(self, *, in_lockstep: bool = False) -> Iterator[None]:
         yield

@@ -1,4 +1,4 @@
-"""Process groups: the default one, unless the user has made it, and one on gloo for what hosts tell each other."""
+"""Process groups: the default one, unless the user has made it, and a gloo group for messages between the CPUs."""
 
 import atexit
 import time
@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.rendezvous import rendezvous
 
 from treadle.core import torch_compat
 from treadle.core.device import choose_device
 from treadle.core.ranks import ranks
 
-_control: dict[Any, Any] = {}  # for a default group
+_control: dict[Any, Any] = {}  # the control group of the present default group
 
 
 def join_ranks() -> None:
@@ -23,12 +22,14 @@ def join_ranks() -> None:
 
 
 def control_group(device: torch.device) -> Any:
-    """On an accelerator's own group, reading an answer would wait for all the work that is queued there."""
+    """The gloo group for small messages. On an accelerator's group, reading one would wait for all queued work."""
     if not dist.is_initialized():
-        store, rank, count = next(rendezvous("env://"))
+        from torch.distributed.rendezvous import rendezvous  # some builds of torch have none
+
+        store, rank, world_size = next(rendezvous("env://"))
         backend = dist.Backend.default_device_backend_map[device.type]
         backends = "gloo" if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}"
-        dist.init_process_group(backends, store=_fresh(store, rank, count), rank=rank, world_size=count)
+        dist.init_process_group(backends, store=_fresh_store(store, rank, world_size), rank=rank, world_size=world_size)
         atexit.register(_close)
     if dist.group.WORLD not in _control:
         _control.clear()
@@ -36,7 +37,7 @@ def control_group(device: torch.device) -> Any:
         # Torch gives a new group the store of the default one, and has no argument for another.
         known = torch_compat.group_stores()
         backend, store = known[world := dist.group.WORLD]
-        known[world] = backend, _fresh(store, dist.get_rank(), dist.get_world_size())
+        known[world] = backend, _fresh_store(store, dist.get_rank(), dist.get_world_size())
         try:
             _control[world] = dist.new_group(backend="gloo")
         finally:
@@ -44,14 +45,16 @@ def control_group(device: torch.device) -> Any:
     return _control[dist.group.WORLD]
 
 
-def _fresh(store: Any, rank: int, count: int) -> Any:
-    return dist.PrefixStore(_attempt(store, rank, count), store)  # type: ignore[attr-defined]
+def _fresh_store(store: Any, rank: int, world_size: int) -> Any:
+    prefix = _agree_on_attempt(store, rank, world_size)
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
 
 
-def _attempt(store: Any, rank: int, count: int) -> str:
-    """A name that only this start of the ranks has.
+def _agree_on_attempt(store: Any, rank: int, world_size: int) -> str:
+    """Agree on a name that only this start of the ranks has, as a prefix for their keys in the store.
 
-    After a restart, torchrun's store still holds the addresses of the dead, and its agents may count restarts apart.
+    After a restart, torchrun's store still holds the addresses of the old ranks. Its count of restarts would not do
+    as the name, since that can differ between machines.
     """
     own = uuid.uuid4().hex
     if rank:
@@ -59,9 +62,10 @@ def _attempt(store: Any, rank: int, count: int) -> str:
         name: str = store.get(f"treadle/answer/{own}").decode()
         store.add(f"treadle/knows/{name}", 1)
         return name
-    while store.add(f"treadle/knows/{own}", 0) < count - 1:
-        for other in range(1, count):
-            store.set(f"treadle/answer/{store.get(f'treadle/asks/{other}').decode()}", own)
+    while store.add(f"treadle/knows/{own}", 0) < world_size - 1:
+        for other in range(1, world_size):
+            asker = store.get(f"treadle/asks/{other}").decode()
+            store.set(f"treadle/answer/{asker}", own)
         time.sleep(0.01)
     return own
 

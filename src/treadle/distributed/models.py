@@ -1,46 +1,51 @@
-"""Making a model ready for several ranks."""
+"""Making the ranks' copies of a model agree."""
 
 import contextlib
 from collections.abc import Collection, Iterator
 
 from torch import nn
 
+from treadle.core import torch_compat
 from treadle.core.errors import ConfigError
 from treadle.distributed.communicator import Communicator
 from treadle.distributed.sharding import is_sharded, sharded_parts
 
 
 @contextlib.contextmanager
-def shared(modules: Collection[nn.Module], ranks: Communicator) -> Iterator[None]:
-    """A context in which all ranks start from rank 0's weights, and any DDP wrapper keeps quiet."""
-    parts = [part for module in modules for part in module.modules()]
-    parameters = [parameter for module in modules for parameter in module.parameters()]
-    is_fsdp = any(map(sharded_parts, modules))
+def replicated(roots: Collection[nn.Module], communicator: Communicator) -> Iterator[None]:
+    """The context for work on several ranks: all start from rank 0's weights, and all fail if one does."""
+    modules = [module for root in roots for module in root.modules()]
+    is_fsdp = any(map(sharded_parts, roots))
+    in_lockstep = is_fsdp or any(isinstance(module, nn.SyncBatchNorm) for module in modules)
+    with communicator.together(in_lockstep=in_lockstep), contextlib.ExitStack() as stack:
+        _broadcast_parameters([parameter for root in roots for parameter in root.parameters()], is_fsdp, communicator)
+        broadcast_buffers(roots, communicator)
+        for module in modules:
+            if isinstance(module, nn.parallel.DistributedDataParallel):  # Treadle does its work, so it must not
+                stack.enter_context(module.no_sync())
+                torch_compat.stop_broadcasting_buffers(module)
+        yield
+
+
+def broadcast_buffers(roots: Collection[nn.Module], communicator: Communicator) -> None:
+    """Give all ranks the buffers of rank 0, which are the ones that are saved."""
+    places = (place for root in roots for place in replicated_buffers(root))
+    communicator.broadcast_tensors(getattr(module, name) for module, name in places)
+
+
+def replicated_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """The module and name of each buffer that is saved and not sharded, such as BatchNorm's statistics."""
+    for module in model.modules():
+        for name, buffer in torch_compat.buffers_of(module).items():
+            if buffer is not None and name not in torch_compat.unsaved_buffer_names(module) and not is_sharded(buffer):
+                yield module, name
+
+
+def _broadcast_parameters(parameters: list[nn.Parameter], is_fsdp: bool, communicator: Communicator) -> None:
     if any(map(nn.parameter.is_lazy, parameters)):
         raise ConfigError("ranks cannot agree on lazy layers. Call the model on one batch before you give it to them.")
     if not is_fsdp and any(map(is_sharded, parameters)):
         raise ConfigError("the model is spread over the ranks by other means than fully_shard, which is not supported.")
-    if len(set(ranks.all_gather_object(tuple(tuple(parameter.shape) for parameter in parameters)))) > 1:
+    if len(set(communicator.all_gather_object(tuple(tuple(parameter.shape) for parameter in parameters)))) > 1:
         raise ConfigError("the model has other shapes on another rank. Build it alike on all, after treadle.seed.")
-    ranks.in_lockstep = is_fsdp or any(isinstance(part, nn.SyncBatchNorm) for part in parts)
-    ranks.broadcast_tensors(parameter for parameter in parameters if not is_sharded(parameter))
-    share_buffers(modules, ranks)
-
-    wrappers = [part for part in parts if isinstance(part, nn.parallel.DistributedDataParallel)]
-    with contextlib.ExitStack() as stack:
-        for wrapper in wrappers:
-            stack.enter_context(wrapper.no_sync())
-            wrapper.require_forward_param_sync = False
-        yield
-
-
-def share_buffers(modules: Collection[nn.Module], ranks: Communicator) -> None:
-    ranks.broadcast_tensors(getattr(part, name) for module in modules for part, name in whole_buffers(module))
-
-
-def whole_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """Where the buffers are that a checkpoint holds and each rank has all of, such as BatchNorm's statistics."""
-    for part in model.modules():
-        for name, buffer in part._buffers.items():
-            if buffer is not None and name not in part._non_persistent_buffers_set and not is_sharded(buffer):
-                yield part, name
+    communicator.broadcast_tensors(parameter for parameter in parameters if not is_sharded(parameter))

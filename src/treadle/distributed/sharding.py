@@ -6,49 +6,54 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from treadle.core import torch_compat
+from treadle.core.tensors import tied_key
+
 
 def is_sharded(tensor: object) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part, which shares its memory."""
-    return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+    """This rank's shard of a tensor, which shares its memory. A tensor that is not sharded is returned as it is."""
+    return torch_compat.local_shard(tensor) if is_sharded(tensor) else tensor
 
 
 def sharded_parts(model: nn.Module) -> list[Any]:
+    """The modules that `fully_shard` has been applied to."""
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     return [part for part in model.modules() if isinstance(part, kind)] if kind else []
 
 
 def reshard(model: nn.Module) -> None:
-    """A forward pass with no backward one leaves whole copies in place of the parameters."""
+    """Put the sharded parameters back. After a forward pass with no backward one, whole copies are in their place."""
     for part in sharded_parts(model):
         part.reshard()
 
 
-def gathered(state: Any, *, keep: bool = True, made: set[int] | None = None) -> Any:
-    """`state` with each sharded tensor whole and on the CPU, or unless it is to `keep` them, dropped. On all ranks.
+def gathered(state: Any, *, keep: bool = True, copies: set[int] | None = None) -> Any:
+    """`state` with each sharded tensor whole and on the CPU. All ranks must call this.
 
-    The addresses of the whole ones are added to `made`.
+    Args:
+        keep: With False, this rank only helps the others, and gets None for each such tensor.
+        copies: The addresses of the new tensors are added to it, so that the caller need not copy them again.
     """
     wholes: dict[object, Tensor | None] = {}
 
     def whole(tensor: Any) -> Tensor | None:
-        # Tied weights stay tied. An empty part has no address, so the object that holds it stands for it.
-        identity = local(tensor).untyped_storage()._cdata, local(tensor).storage_offset(), tensor.shape
-        if identity not in wholes:
+        key = tied_key(local(tensor)), tensor.shape  # tied weights stay tied
+        if key not in wholes:
             full = tensor.detach().full_tensor()
-            wholes[identity] = copy = full.to("cpu", copy=True) if keep else None
-            if made is not None and copy is not None:
-                made.add(copy.data_ptr())
-        return wholes[identity]
+            wholes[key] = copy = full.to("cpu", copy=True) if keep else None
+            if copies is not None and copy is not None:
+                copies.add(copy.data_ptr())
+        return wholes[key]
 
     return _mapped(whole, state) if "torch.distributed.tensor" in sys.modules else state
 
 
 def sharded_like(live: Any, saved: Any) -> Any:
-    """A whole tensor that every rank has, spread as `live` is."""
+    """`saved`, a whole tensor that every rank has, sharded in the same way as `live`."""
     if not (is_sharded(live) and isinstance(saved, Tensor) and saved.shape == live.shape) or is_sharded(saved):
         return saved
     from torch.distributed.tensor import distribute_tensor
@@ -61,8 +66,7 @@ def _mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
         copied = value.copy()
         for key, part in value.items():
             copied[key] = _mapped(function, part)
-        if hasattr(value, "_metadata"):
-            copied._metadata = value._metadata  # type: ignore[attr-defined]
+        torch_compat.set_module_versions(copied, torch_compat.module_versions(value))
         return copied
     if type(value) in (list, tuple):
         return type(value)(_mapped(function, part) for part in value)

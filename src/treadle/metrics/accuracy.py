@@ -1,16 +1,17 @@
 """Accuracy and top-k accuracy."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from treadle.core.errors import ConfigError, one_of, whole_number
 from treadle.metrics.scalar import require_tensors
+from treadle.metrics.sums import SummedMetric
 
 
-class Accuracy:
+class Accuracy(SummedMetric):
     """The share of targets that are among the `top_k` highest scores.
 
     Predictions are scores for each class, `(N, C)`, `(N, C, ...)` or `(N, ..., C)`; or whole-number labels;
@@ -34,8 +35,8 @@ class Accuracy:
         self.reset()
 
     def reset(self) -> None:
-        # Counted, right as logits, right as probabilities, scores that are no probabilities, bad targets.
-        self._sums: Any = 0
+        # Five tallies: targets, right as logits, right as probabilities, scores outside [0, 1], targets not 0 or 1.
+        self._sums = {"tallies": 0}
 
     def update(self, preds: Tensor, targets: Tensor) -> None:
         require_tensors("Accuracy", preds, targets)
@@ -63,10 +64,10 @@ class Accuracy:
             scores = preds.reshape(targets.shape)
             as_logit, as_probability = (((scores > cut) == targets) & ~scores.isnan() for cut in (0.0, 0.5))
             flags = [counted, as_logit, as_probability, (scores < 0) | (scores > 1), (targets != 0) & (targets != 1)]
-        self._sums = self._sums + (torch.stack(flags) & counted).reshape(5, -1).sum(1)
+        self._sums["tallies"] = self._sums["tallies"] + (torch.stack(flags) & counted).reshape(5, -1).sum(1)
 
     def compute(self) -> float:
-        counted, as_logit, as_probability, outside, bad = torch.as_tensor(self._sums).expand(5).tolist()
+        counted, as_logit, as_probability, outside, bad = torch.as_tensor(self._sums["tallies"]).expand(5).tolist()
         if bad:
             raise ConfigError(
                 "Accuracy got one score a target, and targets other than 0 and 1. For regression use "
@@ -75,7 +76,6 @@ class Accuracy:
         return float((as_logit if outside or self._logits else as_probability) / counted) if counted else math.nan
 
     def _follow(self, ignore_index: int, logits: bool) -> None:
-        """Take from the Trainer what its loss says of the targets and the scores."""
         self._ignored, self._logits = ignore_index if self.ignore_index is None else self.ignore_index, logits
 
     def _among_top(self, preds: Tensor, targets: Tensor) -> Tensor:
@@ -101,3 +101,9 @@ class Accuracy:
                 "Use Accuracy(class_dim=1) for (N, C, ...), or Accuracy(class_dim=-1) for (N, ..., C)."
             )
         return self._seen_dim
+
+
+def follow_loss(metric: object, ignore_index: int, takes_logits: bool) -> None:
+    """Tell an Accuracy which targets the Trainer's loss ignores, and whether it takes the scores for logits."""
+    if isinstance(metric, Accuracy):
+        metric._follow(ignore_index, takes_logits)

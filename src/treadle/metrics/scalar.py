@@ -1,23 +1,22 @@
 """Metrics of real-valued predictions and of the loss."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle.core.errors import ConfigError
+from treadle.metrics.sums import SummedMetric
 
 
-class MAE:
+class MAE(SummedMetric):
     """Mean absolute error, over every element of the targets."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self._total: Any = 0.0
-        self._count = 0
+        self._sums = {"error": 0.0, "count": 0}
 
     def update(self, preds: Tensor, targets: Tensor) -> None:
         require_tensors("MAE", preds, targets)
@@ -28,11 +27,11 @@ class MAE:
             )
         wide = torch.float32 if preds.is_mps else torch.float64
         errors = preds.detach().flatten().to(wide) - targets.flatten().to(wide)
-        self._total = self._total + errors.abs().sum()
-        self._count += targets.numel()
+        self._sums["error"] = self._sums["error"] + errors.abs().sum()
+        self._sums["count"] += targets.numel()
 
     def compute(self) -> float:
-        return float(self._total) / self._count if self._count else math.nan
+        return float(self._sums["error"]) / self._sums["count"] if self._sums["count"] else math.nan
 
 
 class Perplexity:

@@ -78,7 +78,7 @@ class Loggers:
     """All those of one run."""
 
     def __init__(self, loggers: Sequence[Logger]) -> None:
-        self.loggers, self.status = loggers, "failed"  # until the run says otherwise
+        self.loggers = loggers
 
     def begin(self, start: Start) -> None:
         for logger in self.loggers:
@@ -88,6 +88,6 @@ class Loggers:
         for logger in self.loggers:
             logger.send(line)
 
-    def close(self) -> None:
+    def close(self, status: str) -> None:
         for logger in self.loggers:
-            logger.end(self.status)
+            logger.end(status)

@@ -34,6 +34,10 @@ class Signals:
             theirs(self.received, None)
         raise KeyboardInterrupt if self.received == signal.SIGINT else SystemExit(128 + self.received)
 
+    def adopt(self, number: int | None) -> None:
+        """Act as if this signal had come, because it has come to another rank."""
+        self.received = number
+
     def _note(self, number: int, _: FrameType | None) -> None:
         if os.getpid() != self._process:  # a forked child inherited this handler
             if number == signal.SIGTERM:

@@ -1,1 +1,7 @@
-"""The update, the loop around it, and the ways in. Start reading at `update.py`, then `loop.py`."""
+"""Training. To see how it works, read two files:
+
+- `loop.py` has the epoch loop.
+- `step/train_step.py` has `zero_grad`, forward, `backward` and `optimizer.step()`.
+
+`trainer.py` is the public face, and `fit.py` lists the hooks that run between steps.
+"""

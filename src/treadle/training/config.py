@@ -4,7 +4,6 @@ import math
 import os
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -16,50 +15,20 @@ from treadle.data.sources.source import BatchSource, source_for
 from treadle.distributed.communicator import Communicator
 from treadle.runs.experiment import plain
 from treadle.training.evaluation.best import Best
+from treadle.training.position import Budget
 
 _DURATION = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?)\s*")
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
-@dataclass
-class Position:
-    """How far a run has come. With the seeds, this is all that says what happens next."""
-
-    step: int = 0  # updates made
-    epoch: int = 0  # epochs completed
-    batch: int = 0  # batches consumed of the present epoch
-    logged: int = 0  # the last step whose log point has been dealt with
-    skipped: int = 0  # windows dropped for overflow or for non-finite values
-    idle: int = 0  # windows in a row that made no update
-
-
-@dataclass(frozen=True)
-class Budget:
-    """When a run ends: at the first of these totals that it reaches."""
-
-    epochs: int | None
-    steps: int | None
-
-    def left(self, at: Position, batches: int | None, accumulate: int) -> dict[str, int | None]:
-        """The steps and the epoch ends still to come, where `batches` an epoch lets them be known."""
-        steps = math.inf if self.steps is None else self.steps - at.step
-        epochs = math.inf if self.epochs is None else self.epochs - at.epoch
-        if batches:
-            an_epoch, done = math.ceil(batches / accumulate), math.ceil(at.batch / accumulate)
-            steps = min(steps, epochs * an_epoch - done)
-            epochs = math.ceil((steps + done) / an_epoch)
-        elif self.steps is not None and self.epochs is not None:
-            steps = epochs = math.inf  # either may come first
-        return {unit: None if n == math.inf else max(int(n), 0) for unit, n in [("step", steps), ("epoch", epochs)]}
-
-
 class FitConfig:
-    """What one call of `fit` asks for."""
+    """What one call of `fit` asks for. `train` and `valid` give this rank's share of the batches."""
 
     def __init__(
         self,
         train: Any,
         valid: Any,
+        communicator: Communicator,
         *,
         epochs: int | None,
         steps: int | None,
@@ -73,7 +42,7 @@ class FitConfig:
         accept_changes: Collection[str],
     ) -> None:
         self.train = source_for(train, "train")
-        self.valid = _validation_feeds(valid)  # by the prefix of their columns
+        self.valid = _validation_sources(valid)  # by the prefix of their columns
         self.budget = Budget(_optional("epochs", epochs), _optional("steps", steps))
         self.validate_every = _optional("validate_every", validate_every)
         self.log_every = whole_number("log_every", log_every)
@@ -98,20 +67,17 @@ class FitConfig:
         if not isinstance(best, Best | None):
             raise ConfigError(f"best must be a treadle.Best(...) or None, but is {best!r}.")
 
-        for feed in self.valid.values():
-            check_agreement(self.train.encoding, feed.encoding, feed.name)
+        for source in self.valid.values():
+            check_agreement(self.train.encoding, source.encoding, source.name)
 
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
         self.best = best if self.valid else None
         self.monitor = (best and best.monitor) or f"{next(iter(self.valid), 'valid_')}loss"
-
-    def divide(self, ranks: Communicator) -> None:
-        """Give each rank its share of the batches."""
-        self.train = shard_source(self.train, ranks)
-        self.valid = {prefix: shard_source(feed, ranks) for prefix, feed in self.valid.items()}
+        self.train = shard_source(self.train, communicator)
+        self.valid = {prefix: shard_source(source, communicator) for prefix, source in self.valid.items()}
 
 
-def _validation_feeds(valid: Any) -> dict[str, BatchSource]:
+def _validation_sources(valid: Any) -> dict[str, BatchSource]:
     if valid is None:
         return {}
     if not isinstance(valid, Mapping):

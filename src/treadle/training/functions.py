@@ -1,4 +1,4 @@
-"""The textbook loop as four functions, on the same update as the Trainer.
+"""The textbook loop as four functions, which make the same `TrainStep` as the Trainer.
 
 They write no files, and leave the global generators to run on as in a loop written by hand.
 """
@@ -17,12 +17,15 @@ from treadle.core.errors import DataError, whole_number
 from treadle.data.loader import why_empty
 from treadle.data.readers.fetch import Counted
 from treadle.data.sources.source import check_batches, counted
+from treadle.data.sources.windows import Window, WindowInfo
+from treadle.distributed.communicator import SingleProcess
 from treadle.runs.history import History, add_row
 from treadle.training.evaluation.best import Best, BestTracker
 from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.state import TrainState, modules_of, move
 from treadle.training.step.forward import LossForward, LossFunction
 from treadle.training.step.meter import IntervalStats, Meter
+from treadle.training.step.train_step import TrainStep
 
 Device = str | torch.device | None
 
@@ -35,8 +38,9 @@ def train_batch(
     device: Device = None,
 ) -> float:
     """Make one update on `(inputs, targets)`, and return the loss. `device=None` is the model's."""
-    learner = _learner(model, loss_fn, optimizer, device)
-    return _train(learner, [(batch, count_examples(batch))])[0].means.values().get("loss", math.nan)
+    state = _train_state(model, loss_fn, optimizer, device)
+    stats, _ = _train(state, [(batch, count_examples(batch))])
+    return stats.means.values().get("loss", math.nan)
 
 
 def train_epoch(
@@ -47,8 +51,9 @@ def train_epoch(
     device: Device = None,
 ) -> float:
     """Make an update on each batch, and return the mean loss over the examples."""
-    learner = _learner(model, loss_fn, optimizer, device)
-    return _mean_loss(_train(learner, _batches(loader, "loader"))[0])
+    state = _train_state(model, loss_fn, optimizer, device)
+    stats, _ = _train(state, _batches(loader, "loader"))
+    return _mean_loss(stats)
 
 
 def evaluate(model: nn.Module, loader: Iterable[Any], loss_fn: LossFunction, device: Device = None) -> float:
@@ -70,49 +75,54 @@ def train_model(
     epochs: int,
 ) -> History:
     """Train and validate for `epochs`, then give the model the weights with the lowest validation loss."""
-    learner = _learner(model, loss_fn, optimizer, None)
+    state = _train_state(model, loss_fn, optimizer, None)
     check_batches(train_loader, "train_loader")
     if valid_loader is not None:
         check_batches(valid_loader, "valid_loader")
+    evaluator = Evaluator(list(state.modules.values()), state.phases[0].forward)
     history, tracker, step = History(), BestTracker(Best(), "valid_loss"), 0
     for epoch in range(1, whole_number("epochs", epochs) + 1):
-        stretch, step = _train(learner, _batches(train_loader, "train_loader"), step)
-        row: dict[str, Any] = {"epoch": epoch, "step": step, "train_loss": _mean_loss(stretch)}
+        stats, step = _train(state, _batches(train_loader, "train_loader"), step)
+        row: dict[str, Any] = {"epoch": epoch, "step": step, "train_loss": _mean_loss(stats)}
         if valid_loader is not None:
-            row["valid_loss"] = learner.evaluator.evaluate(_batches(valid_loader, "valid_loader"))["loss"]
-            tracker.observe(row, learner.weights)
-        add_row(history, row | {"lr": learner.update.lr} | stretch.pace())
+            row["valid_loss"] = evaluator.evaluate(_batches(valid_loader, "valid_loader"))["loss"]
+            tracker.observe(row, state.weights)
+        add_row(history, row | {"lr": state.phases[0].lr} | stats.throughput())
     if tracker.best is not None:
-        learner.load_weights(tracker.best)
+        state.load_weights(tracker.best)
     return history
 
 
-def _train(learner: TrainState, batches: Iterable[Counted], step: int = 0) -> tuple[IntervalStats, int]:
+def _train(state: TrainState, batches: Iterable[Counted], step: int = 0) -> tuple[IntervalStats, int]:
     """Make an update on each batch. Returns what was measured, and the step reached."""
-    meter = Meter(learner.update)
+    train_step, meter = TrainStep(state.model, state.phases[0]), Meter(SingleProcess())
     asked = time.perf_counter()
     for batch, examples in batches:
-        meter.waited += time.perf_counter() - asked
-        meter.examples += examples
-        step += learner.update([(batch, examples)], step + 1) is None
+        info = WindowInfo(step + 1, examples=examples, data_wait=time.perf_counter() - asked)
+        result = train_step(Window.of([(batch, examples)], state.device, info))
+        meter.after_step(result)
+        if result.skip is None:
+            step += 1
         if step % 50 == 0:  # on an accelerator, this is where a NaN shows
-            meter.settle()
+            meter.flush()
         asked = time.perf_counter()
-    meter.settle()
+    meter.flush()
     return meter.row, step
 
 
-def _mean_loss(stretch: IntervalStats) -> float:
-    if "loss" not in (means := stretch.means.values()):
+def _mean_loss(stats: IntervalStats) -> float:
+    if "loss" not in (means := stats.means.values()):
         raise DataError("every target of the epoch is ignored, so nothing is learnt. Check ignore_index.")
     return means["loss"]
 
 
-def _learner(model: nn.Module, loss_fn: LossFunction, optimizer: torch.optim.Optimizer, device: Device) -> TrainState:
+def _train_state(
+    model: nn.Module, loss_fn: LossFunction, optimizer: torch.optim.Optimizer, device: Device
+) -> TrainState:
     modules_of(model, loss_fn)  # refuses what is no model, before its device is asked for
-    learner = TrainState(model, optimizer, loss_fn, device=_device(model, device))
-    learner.enter_training_mode()
-    return learner
+    state = TrainState(model, optimizer, loss_fn, device=_device(model, device))
+    state.enter_training_mode()
+    return state
 
 
 def _device(model: nn.Module, device: Device) -> torch.device:

@@ -1,32 +1,23 @@
-"""The Trainer: its constructor says how one update is made, and `fit` says how long, how often and where."""
+"""The Trainer: its constructor says how one step is made, and `fit` says how long, how often and where.
+
+The epoch loop is in `loop.py`, and the step in `step/train_step.py`.
+"""
 
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from treadle.core.errors import ConfigError, notes_to
-from treadle.core.ranks import ranks
-from treadle.core.seeds import declared_seed, preserved_generators
-from treadle.data.encoding import Encoding, check_agreement
-from treadle.data.readers.fetch import Counted
-from treadle.data.sources.shard import shard_source
 from treadle.data.sources.source import check_batches, for_prediction, source_for
 from treadle.runs.history import History
-from treadle.runs.progress import progress_for
-from treadle.runs.signals import Signals
-from treadle.training.checkpointing.checkpointer import keeper_for
-from treadle.training.checkpointing.run_state import Run
-from treadle.training.checkpointing.signature import initial_settings, remember_settings
-from treadle.training.config import FitConfig
+from treadle.training.engine import Engine
 from treadle.training.evaluation.analysis import Analysis
 from treadle.training.evaluation.best import Best
 from treadle.training.hooks.callbacks import Callbacks
-from treadle.training.loop import Loop
 from treadle.training.state import TrainState
 from treadle.training.step.forward import LossFunction, StepFunction
 from treadle.training.step.phases import Phase
@@ -38,16 +29,16 @@ class Trainer:
     """Trains a model that you built, with an optimizer that you built.
 
     Args:
-        optimizer: Or for several, a list of `Phase`s, which have the steps, schedulers and clipping.
+        optimizer: A torch optimizer. For several, give a list of `Phase`s, each with its step, scheduler and clipping.
         loss_fn: `loss_fn(preds, targets)`, for batches of `(inputs, targets)`.
         step: `step(model, batch)`, in place of `loss_fn`. It returns a mean loss or an `Output`.
         eval_step: The same for evaluation, if that differs from training.
         scheduler: `per_step(s)`, `per_epoch(s)`, or a `ReduceLROnPlateau`, `OneCycleLR` or `CyclicLR`.
         metrics: For validation: `{name: object with update(preds, targets), compute() and reset()}`.
         device: "auto" keeps a model that is off the CPU, and otherwise moves it to the best device.
-        precision: Of the forward pass. The weights keep their own.
-        accumulate: The number of batches in one step.
-        clip_norm: The largest norm that all gradients together may have.
+        precision: Mixed precision for the forward pass. The weights keep their own dtype.
+        accumulate: Gradient accumulation: the number of batches in one step.
+        clip_norm: Gradient clipping: the largest norm that all gradients together may have.
         ema: The decay of a moving average of the weights, which validation and the best model then use.
         on_nonfinite: What a NaN or an infinity does: end the run with an error, or skip that update.
         callbacks: Objects with some of `on_start`, `on_step`, `on_log`, `on_validation` and `on_end`.
@@ -73,48 +64,38 @@ class Trainer:
         callbacks: Iterable[Any] = (),
         progress: bool = True,
     ) -> None:
-        self._callbacks = Callbacks(self, callbacks)
-        self._learner = TrainState(
+        checked_callbacks = Callbacks(self, callbacks)
+        state = TrainState(
             model,
             optimizer,
             loss_fn,
             step=step,
-            eval_step=eval_step,
             scheduler=scheduler,
-            metrics=metrics,
             device=device,
             precision=precision,
             accumulate=accumulate,
             clip_norm=clip_norm,
             ema=ema,
             on_nonfinite=on_nonfinite,
-            on_ranks=ranks() > 1,
         )
-        self._learner.refuse_foreign_parameters()
-        self._progress = progress
-        self._declared_seed = declared_seed()
-        self._seed = torch.initial_seed() if self._declared_seed is None else self._declared_seed
-        self._runs = 0
-        self._encoding: Encoding | None = None  # of the data that it last trained on
-        self._history = History()
-        self._loop: Loop | None = None
+        self._engine = Engine(state, checked_callbacks, eval_step, metrics, progress)
 
     @property
     def model(self) -> nn.Module:
-        return self._learner.update.model
+        return self._engine.state.model
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        return self._learner.update.optimizer
+        return self._engine.state.phases[0].optimizer
 
     @property
     def device(self) -> torch.device:
-        return self._learner.device
+        return self._engine.state.device
 
     @property
     def history(self) -> History:
         """The history of the present run or the last, also if that ended in an error."""
-        return self._history
+        return self._engine.history
 
     def fit(
         self,
@@ -147,43 +128,25 @@ class Trainer:
             keep_checkpoints: How many of the newest checkpoints to keep.
             accept_changes: Names of differences from the saved run that it should continue with.
         """
-        if self._loop is not None:
-            raise ConfigError("fit is already running on this Trainer. Call it again once it has returned.")
-        learner = self._learner
-        with Signals() as signals, preserved_generators(), learner.on_all_ranks():
-            plan = FitConfig(
-                train,
-                valid,
-                epochs=epochs,
-                steps=steps,
-                run_dir=run_dir,
-                config=config,
-                validate_every=validate_every,
-                save_every=save_every,
-                log_every=log_every,
-                best=best,
-                keep_checkpoints=keep_checkpoints,
-                accept_changes=accept_changes,
-            )
-            plan.divide(learner.ranks)
-            if self._declared_seed is None and (late := declared_seed()) is not None:
-                self._seed = self._declared_seed = late
-            run = Run(learner, plan, self._callbacks, self._seed, self._runs)
-            keeper, progress = keeper_for(run), progress_for(self._progress, learner.ranks.rank)
-            with (
-                notes_to(progress.summary),
-                self._learning(run),
-                keeper.opened(progress, self._declared_seed is not None),
-            ):
-                self._seed, self._history, self._encoding = run.seeds.run, run.history, plan.train.encoding
-                self._loop = Loop(run, keeper, progress, signals)
-                self._loop.train()
-        return run.history
+        return self._engine.fit(
+            train,
+            valid,
+            epochs=epochs,
+            steps=steps,
+            run_dir=run_dir,
+            config=config,
+            validate_every=validate_every,
+            save_every=save_every,
+            log_every=log_every,
+            best=best,
+            keep_checkpoints=keep_checkpoints,
+            accept_changes=accept_changes,
+        )
 
     def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:
         """The loss, the logs and the metrics on `loader`, as validation computes them."""
-        with self._reading(loader, labels=True) as (batches, seed):
-            return self._learner.evaluator.evaluate(batches, seed)
+        with self._engine.reading(loader, labels=True) as (batches, seed):
+            return self._engine.evaluator.evaluate(batches, seed)
 
     def predict(self, loader: Iterable[Any]) -> Any:
         """The model's outputs for `loader`, joined in dataset order, on the CPU.
@@ -192,54 +155,33 @@ class Trainer:
         """
         check_batches(loader, "loader")
         loader, keys = for_prediction(loader)
-        with self._reading(loader, labels=False) as (batches, seed):
-            return self._learner.evaluator.predict(batches, seed, self._order_of(keys))
+        with self._engine.reading(loader, labels=False) as (batches, seed):
+            return self._engine.evaluator.predict(batches, seed, self._order_of(keys))
 
     def analyze(self, loader: Iterable[Any]) -> Analysis:
         """Each example's loss in dataset order, the worst examples, and for a classifier what it confuses."""
         check_batches(loader, "loader")
         loader, keys = for_prediction(loader)
-        with self._reading(loader, labels=True) as (batches, seed):
-            results = self._learner.evaluator.analyze(batches, seed, self._order_of(keys))
+        with self._engine.reading(loader, labels=True) as (batches, seed):
+            results = self._engine.evaluator.analyze(batches, seed, self._order_of(keys))
         classes = (source_for(loader, "loader").encoding or {}).get("classes")
         indices = list(range(len(results["losses"]))) if keys is None else sorted(keys.tolist())
         return Analysis(results["losses"], results.get("predicted"), results.get("targets"), classes, indices)
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """A context in which the model has the averaged weights of `ema`, to sample from or to save."""
-        return self._learner.averaged()
+        return self._engine.state.averaged()
 
     def stop(self) -> None:
         """Make `fit` return after the present step. With a `run_dir`, a later `fit` continues from there."""
-        if self._loop is not None:
-            self._loop.requests.ask_to_stop()
+        if self._engine.running is not None:
+            self._engine.running.requests.stop()
 
     def _order_of(self, keys: Any) -> list[int] | None:
         """The rearrangement that puts examples with these keys in dataset order."""
-        return self._learner.ranks.broadcast(None if keys is None else keys.argsort(kind="stable").tolist())
+        return self._engine.communicator.broadcast(None if keys is None else keys.argsort(kind="stable").tolist())
 
-    @contextlib.contextmanager
-    def _learning(self, run: Run) -> Iterator[None]:
-        learner = self._learner
-        settings = initial_settings(learner)
-        learner.start()
-        try:
-            yield
-        finally:
-            if self._loop is not None and run.position.step:  # a run that made no step can be tried again as it was
-                self._runs = run.seeds.stage + 1
-            self._loop = None
-            remember_settings(learner, settings)
-            if learner.update.average is not None:
-                learner.update.average.finish()
 
-    @contextlib.contextmanager
-    def _reading(self, loader: Iterable[Any], *, labels: bool) -> Iterator[tuple[Iterator[Counted], int]]:
-        learner = self._learner
-        with preserved_generators(), learner.on_all_ranks(), learner.averaged():
-            feed = source_for(loader, "loader")
-            check_agreement(self._encoding, feed.encoding, "loader", labels=labels)
-            feed = shard_source(feed, learner.ranks)
-            seed, own = learner.ranks.broadcast((self._seed, feed.seed_or(self._seed)))
-            with contextlib.closing(feed.epoch(own, pin=self.device.type == "cuda")) as batches:
-                yield batches, seed
+def engine_of(trainer: Trainer) -> Engine:
+    """A Trainer's inside, for Treadle's own tools. It is not public."""
+    return trainer._engine

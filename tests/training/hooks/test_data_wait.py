@@ -13,7 +13,7 @@ import treadle
 from tests.helpers import Weight, trainer_for
 from treadle import Loader
 from treadle.runs.usage import Usage
-from treadle.training.hooks import data_wait as starvation
+from treadle.training.hooks import data_wait
 
 pytestmark = pytest.mark.filterwarnings(r"error:\[data-wait\]")
 
@@ -32,8 +32,8 @@ class Slow:
 
 @pytest.fixture
 def _in_a_tenth_of_the_time(monkeypatch):
-    monkeypatch.setattr(starvation, "_STRETCH", 0.1)
-    monkeypatch.setattr(starvation, "_WORTH_SAYING", 0.5)
+    monkeypatch.setattr(data_wait, "_INTERVAL", 0.1)
+    monkeypatch.setattr(data_wait, "_WORTH_SAYING", 0.5)
 
 
 def test_a_starved_run_is_warned_once_with_the_share_the_gain_and_the_remedy():

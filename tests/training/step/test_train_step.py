@@ -9,6 +9,7 @@ import torch
 from torch import nn, tensor
 from torch.nn import functional as F
 from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 import treadle
@@ -152,7 +153,7 @@ def test_a_nan_names_its_step_and_reaches_neither_weights_nor_checkpoint():
 
 
 def test_a_nan_left_on_the_device_still_names_its_step_before_any_save(monkeypatch):
-    monkeypatch.setattr("treadle.training.step.means._kept", torch.Tensor.detach)  # as on an accelerator
+    monkeypatch.setattr("treadle.training.step.means._detached", torch.Tensor.detach)  # as on an accelerator
     with pytest.raises(treadle.NonFiniteError, match="step 14 "):
         trainer_for(Weight()).fit([*ones(13), tensor([NAN]), *ones(9)], epochs=1, run_dir="run", save_every=4)
     assert checkpoints("run")[-1].name == "step-00000012.pt"
@@ -287,7 +288,7 @@ def test_hooks_patches_and_the_profiler_see_the_optimizers_step():
 
     assert steps_seen(lambda optimizer: optimizer.register_step_pre_hook(note)) == 2
     assert steps_seen(lambda optimizer: optimizer.register_step_post_hook(note)) == 2
-    assert steps_seen(lambda _: treadle.training.stepper._torch_optimizer.register_optimizer_step_post_hook(note)) == 2
+    assert steps_seen(lambda _: register_optimizer_step_post_hook(note)) == 2
     assert steps_seen(lambda optimizer: setattr(optimizer, "step", note)) == 2
     assert steps_seen(lambda optimizer: setattr(optimizer, "zero_grad", note)) == 2
     with torch.profiler.profile() as profile:

@@ -1,141 +1,90 @@
-"""The state of one run. Each piece has its own `state_dict`, and a checkpoint is their union."""
+"""All the state of one run. Each piece has its own `state_dict`, and a checkpoint is their union."""
 
-import dataclasses
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from treadle.core.errors import ConfigError
-from treadle.core.seeds import RngStream, derive
+from treadle.distributed.communicator import Communicator
+from treadle.distributed.models import broadcast_buffers
 from treadle.runs.history import History
-from treadle.training.config import FitConfig, Position
-from treadle.training.evaluation.best import BestTracker, unknown_monitor
-from treadle.training.hooks.callbacks import Callbacks
+from treadle.training.config import FitConfig
+from treadle.training.evaluation.best import BestTracker
+from treadle.training.position import Position, RunLength, RunSeeds
 from treadle.training.state import TrainState
-from treadle.training.step.forward import LossForward
 from treadle.training.step.meter import Meter
-from treadle.training.step.nonfinite import non_finite
-from treadle.training.step.phases import no_eval_step
-from treadle.training.step.train_step import TrainStep
+from treadle.training.step.nonfinite import NonFiniteGuard
 
 
-@dataclass
-class Seeds:
-    """The seeds of a run."""
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
 
-    run: int
-    train: int
-    valid: dict[str, int]
-    stage: int  # how many runs its Trainer made before it
-
-    def staged(self, seed: int) -> int:
-        """A seed of training, changed so that a later run does not repeat an earlier one's draws."""
-        return derive(seed, RngStream.STAGE, self.stage)[0] if self.stage else seed
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
-class Run:
-    """A learner and a plan, with all that they have produced so far."""
+class RunState:
+    """A run at step 0, until a checkpoint is loaded into it. Hooks are given the pieces that they use, not this."""
 
-    def __init__(self, learner: TrainState, plan: FitConfig, callbacks: Callbacks, seed: int, stage: int) -> None:
-        self.learner = learner
-        self.plan = plan
-        self.callbacks = callbacks
-        valid = {prefix: feed.seed_or(seed) for prefix, feed in plan.valid.items()}
-        self.seeds = learner.ranks.broadcast(Seeds(seed, plan.train.seed_or(seed), valid, stage))
+    def __init__(
+        self,
+        state: TrainState,
+        config: FitConfig,
+        callbacks: Stateful,
+        communicator: Communicator,
+        seed: int,
+        stage: int,
+    ) -> None:
+        self.state, self.config, self.callbacks, self.communicator = state, config, callbacks, communicator
+        valid_seeds = {prefix: source.seed_or(seed) for prefix, source in config.valid.items()}
+        self.seeds = communicator.broadcast(RunSeeds(seed, config.train.seed_or(seed), valid_seeds, stage))
         self.position = Position()
+        self.length = RunLength(config.budget, self.position, config.train, state.accumulate * communicator.world_size)
         self.history = History()
-        self.meter = Meter(learner.update, learner.ranks)
-        self.tracker = None if plan.best is None else BestTracker(plan.best, plan.monitor)
-        self._check_monitor()
+        self.meter = Meter(communicator)
+        self.best = None if config.best is None else BestTracker(config.best, config.monitor)
+        self.guard = NonFiniteGuard(state.modules.values())
 
     @property
     def stopped_early(self) -> bool:
-        return self.tracker is not None and self.tracker.out_of_patience
+        return self.best is not None and self.best.out_of_patience
 
     @property
     def is_over(self) -> bool:
-        at, budget = self.position, self.plan.budget
-        return at.epoch >= (budget.epochs or math.inf) or at.step >= (budget.steps or math.inf) or self.stopped_early
+        return self.config.budget.reached(self.position) or self.stopped_early
 
     @property
-    def best(self) -> dict[str, Any] | None:
-        return None if self.tracker is None else self.tracker.best
+    def best_model(self) -> dict[str, Any] | None:
+        """What best.pt holds."""
+        return None if self.best is None else self.best.best
 
-    def last_row(self, column: str) -> int:
-        """The step or the epoch of the history's last row, or 0."""
-        return int(self.history[column][-1]) if self.history else 0
-
-    def left(self, part: TrainStep | None = None) -> dict[str, int | None]:
-        """The steps and the epochs to come, where known; or of the steps, those of one phase."""
-        left = self.plan.budget.left(self.position, self.plan.train.length, self.learner.window)
-        done = self.position.step
-        if part is not None and left["step"] is not None:
-            left["step"] = (done + left["step"]) // part.every - done // part.every
-        return left
-
-    def loss_columns(self) -> list[str]:
-        return [f"train_{part.name}_loss" if part.name else "train_loss" for part in self.learner.update.parts]
-
-    def check_weights(self) -> None:
-        """Raise if a weight is no longer finite, which a finite loss does not rule out."""
-        watch = self.learner.update.watch
-        if watch is not None and (name := watch.first_non_finite()) is not None:
-            raise non_finite(f'"{name}" is not finite after step {self.position.step}, though the loss was')
+    def broadcast_buffers(self) -> None:
+        broadcast_buffers(self.state.modules.values(), self.communicator)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            **self.learner.state_dict(),
-            "position": dataclasses.asdict(self.position),
-            "budget": dataclasses.asdict(self.plan.budget),
-            "seeds": dataclasses.asdict(self.seeds),
-            "data": self.plan.train.state_dict(),
-            "encoding": self.plan.train.encoding,
+            **self.state.state_dict(),
+            "position": self.position.state_dict(),
+            "budget": self.config.budget.state_dict(),
+            "seeds": self.seeds.state_dict(),
+            "data": self.config.train.state_dict(),
+            "encoding": self.config.train.encoding,
             "history": dict(self.history),
             "meter": self.meter.state_dict(),
-            "best": None if self.tracker is None else self.tracker.state_dict(),
+            "best": None if self.best is None else self.best.state_dict(),
             "callbacks": self.callbacks.state_dict(),
         }
 
-    def load_progress(self, state: Mapping[str, Any]) -> None:
-        """Load the part of a checkpoint that is the run's own. A piece that is None in it stays as it was built."""
-        self.position = Position(**state["position"])
-        self.history.update(state["history"])
-        self.meter.load_state_dict(state["meter"])
-        if (seeds := state["seeds"]) is not None:
-            self.seeds = Seeds(**seeds | {"valid": self.seeds.valid | seeds["valid"]})
-        if state["data"] is not None:
-            self.plan.train.load_state_dict(state["data"])
-        if self.tracker is not None and state["best"] is not None:
-            self.tracker.load_state_dict(state["best"])
+    def load_progress(self, checkpoint: Mapping[str, Any]) -> None:
+        """Load the pieces that Treadle made. One that is None in the checkpoint stays as it was built."""
+        self.position.load_state_dict(checkpoint["position"])
+        self.history.update(checkpoint["history"])
+        self.meter.load_state_dict(checkpoint["meter"])
+        if checkpoint["seeds"] is not None:
+            self.seeds.load_state_dict(checkpoint["seeds"])
+        if checkpoint["data"] is not None:
+            self.config.train.load_state_dict(checkpoint["data"])
+        if self.best is not None and checkpoint["best"] is not None:
+            self.best.load_state_dict(checkpoint["best"])
 
-    def load_learning(self, state: Mapping[str, Any]) -> None:
-        """Load the rest, which goes into the user's own objects."""
-        self.learner.load_state_dict(state)
-        self.callbacks.load_state_dict(state["callbacks"])
-
-    def _check_monitor(self) -> None:
-        """Refuse now what is sure to fail at the first validation."""
-        plan, evaluator = self.plan, self.learner.evaluator
-        if plan.valid and evaluator.objective.function is no_eval_step:
-            no_eval_step(None, None)
-        for plateau in (schedule.scheduler for schedule in self.learner.update.schedules("validation")):
-            if not plan.valid:
-                raise ConfigError("scheduler: ReduceLROnPlateau follows a validation score. Pass valid to fit.")
-            if plateau.mode != (mode := self.tracker.mode if self.tracker else "min"):
-                raise ConfigError(
-                    f'scheduler has mode="{plateau.mode}", but follows "{plan.monitor}", whose mode is "{mode}". '
-                    "Make them agree, or choose what both follow with best=Best(monitor, mode)."
-                )
-        if self.tracker is None:
-            return
-        known = [
-            *self.loss_columns(),
-            *(prefix + name for prefix in plan.valid for name in ["loss", *evaluator.metrics]),
-        ]
-        # A metric may give a dict, and a step function may log anything.
-        possible = [f"{prefix}{name}_" for prefix in plan.valid for name in evaluator.metrics]
-        possible += [] if isinstance(evaluator.objective, LossForward) else list(plan.valid)
-        possible += [] if isinstance(self.learner.update.objective, LossForward) else ["train_"]
-        if plan.monitor not in known and not plan.monitor.startswith(tuple(possible)):
-            raise unknown_monitor(plan.monitor, known)
+    def load_users_objects(self, checkpoint: Mapping[str, Any]) -> None:
+        """Load the rest: the model, the optimizers, the schedulers and the callbacks."""
+        self.state.load_state_dict(checkpoint)
+        self.callbacks.load_state_dict(checkpoint["callbacks"])

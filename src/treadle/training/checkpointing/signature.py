@@ -1,7 +1,8 @@
-"""What defines an experiment, as `{dotted name: plain value}`."""
+"""A run's signature: all that defines the experiment, as `{dotted name: plain value}`. A resume compares it."""
 
+import contextlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from hashlib import blake2b
 from typing import Any
 
@@ -11,57 +12,67 @@ from torch import Tensor, nn
 from treadle.core.errors import ConfigError
 from treadle.core.modules import bare_name
 from treadle.runs.experiment import flattened, plain
-from treadle.training.checkpointing.run_state import Run
+from treadle.training.checkpointing.run_state import RunState
 from treadle.training.state import TrainState
 from treadle.training.step.losses import is_torchs_module, settings_of
 from treadle.training.step.optimizers import group_names
-from treadle.training.step.train_step import TrainStep
+from treadle.training.step.phase_state import PhaseState
 
-Description = dict[str, Any]
+Signature = dict[str, Any]
 
 _CONTENT = ("length", "indices", "values", "files")  # how a validation set is batched does not change its score
 
 # For each optimizer that a run has used: the settings that it started with, and those that it left.
-_SETTINGS: weakref.WeakKeyDictionary[torch.optim.Optimizer, tuple[Description, Description]]
+_SETTINGS: weakref.WeakKeyDictionary[torch.optim.Optimizer, tuple[Signature, Signature]]
 _SETTINGS = weakref.WeakKeyDictionary()
 
 
-def describe(run: Run) -> Description:
-    """The experiment as it stands before a checkpoint is loaded."""
-    learner, plan, update = run.learner, run.plan, run.learner.update
-    valid = {prefix[:-1].replace("_", ".", 1): feed.describe() for prefix, feed in plan.valid.items()}
-    description = {
-        "config": plan.config,
+def signature_of(run: RunState) -> Signature:
+    """The experiment as it stands before a checkpoint is loaded. Its names and values are phase of the format."""
+    state, config = run.state, run.config
+    valid = {prefix[:-1].replace("_", ".", 1): source.describe() for prefix, source in config.valid.items()}
+    loss = state.modules.get("loss_fn")
+    signature = {
+        "config": config.config,
         "seed": run.seeds.run,
-        "model": _shapes(update.model),
-        "loss_fn": {} if is_torchs_module(loss := learner.modules.get("loss_fn")) or loss is None else _shapes(loss),
-        "phases": [part.name for part in update.parts if part.name],
-        "accumulate": learner.window,
-        "precision": learner.precision,
-        "clip_norm": update.clip_norm,
-        "ema": None if update.average is None else update.average.decay,
-        "train": plan.train.describe(),
+        "model": _shapes(state.model),
+        "loss_fn": {} if loss is None or is_torchs_module(loss) else _shapes(loss),
+        "phases": [phase.name for phase in state.phases if phase.name],
+        "accumulate": run.length.window_size,
+        "precision": state.precision,
+        "clip_norm": None if state.has_phases else state.phases[0].clip_norm,
+        "ema": None if state.average is None else state.average.decay,
+        "train": config.train.describe(),
         "valid.sets": list(valid),
         **{name: {k: v for k, v in data.items() if k.startswith(_CONTENT)} for name, data in valid.items()},
-        "best": None if run.tracker is None else f"{run.tracker.mode} {run.tracker.monitor}",
+        "best": None if run.best is None else f"{run.best.mode} {run.best.monitor}",
     }
-    return flattened(description) | initial_settings(learner)
+    return flattened(signature) | _initial_settings(state)
 
 
-def initial_settings(learner: TrainState) -> Description:
-    """The settings that a run may change, as the user made them and without what a run did to them."""
-    initial, left = _SETTINGS.get(learner.update.optimizer, ({}, {}))
-    return {k: initial[k] if k in initial and k in left and left[k] == v else v for k, v in _settings(learner).items()}
+@contextlib.contextmanager
+def settings_remembered(state: TrainState) -> Iterator[None]:
+    """The context of a run. It notes what the run does to the settings, such as lowering the learning rate, so that a
+    later `fit` in this process does not take that for a change by the user.
+    """
+    initial = _initial_settings(state)
+    try:
+        yield
+    finally:
+        _SETTINGS[state.phases[0].optimizer] = initial, _settings(state)
 
 
-def remember_settings(learner: TrainState, initial: Description) -> None:
-    """Note what a run did to the settings, so that a later `fit` in this process is not refused for it."""
-    _SETTINGS[learner.update.optimizer] = initial, _settings(learner)
+def _initial_settings(state: TrainState) -> Signature:
+    """The settings that a run may change, as the user made them."""
+    initial, final = _SETTINGS.get(state.phases[0].optimizer, ({}, {}))
+    settings = _settings(state)
+    as_a_run_left_them = [name for name, value in settings.items() if name in final and final[name] == value]
+    return settings | {name: initial[name] for name in as_a_run_left_them if name in initial}
 
 
-def prefix_of(update: TrainStep) -> str:
-    """Of the names of its settings."""
-    return f"phase.{update.name}." if update.name else ""
+def prefix_of(phase: PhaseState) -> str:
+    """What the names of a phase's settings begin with."""
+    return f"phase.{phase.name}." if phase.name else ""
 
 
 def setting_name(key: str, group: int) -> str:
@@ -69,28 +80,28 @@ def setting_name(key: str, group: int) -> str:
     return f"optimizer.{group}.{key}" if group else f"optimizer.{key}"
 
 
-def _settings(learner: TrainState) -> Description:
-    parameters = learner.parameters()
+def _settings(state: TrainState) -> Signature:
+    parameters = state.parameters()
     settings = flattened({"trainable": {name: parameter.requires_grad for name, parameter in parameters.items()}})
-    for part in learner.update.parts:
-        settings |= {prefix_of(part) + name: value for name, value in _settings_of(part, parameters).items()}
+    for phase in state.phases:
+        settings |= {prefix_of(phase) + name: value for name, value in _settings_of(phase, parameters).items()}
     return {name: _recordable(value) for name, value in settings.items()}
 
 
-def _settings_of(update: TrainStep, parameters: Mapping[str, Tensor]) -> Description:
-    groups = group_names(update.optimizer, parameters)
+def _settings_of(phase: PhaseState, parameters: Mapping[str, Tensor]) -> Signature:
+    groups = group_names(phase.optimizer, parameters)
     digest = blake2b(repr(groups).encode(), digest_size=4).hexdigest()  # its state is matched by position
     settings = flattened(
         {
-            "loss": settings_of(update.objective.function),
-            "optimizer.class": type(update.optimizer).__name__,
+            "loss": settings_of(phase.forward.function),
+            "optimizer.class": type(phase.optimizer).__name__,
             "optimizer.parameters": f"{'+'.join(str(len(group)) for group in groups)} tensors ({digest})",
-            "schedule": {"class": None} if update.schedule is None else update.schedule.settings(),
-            **({"every": update.every, "clip_norm": update.clip_norm} if update.name else {}),
+            "schedule": {"class": None} if phase.schedule is None else phase.schedule.settings(),
+            **({"every": phase.every, "clip_norm": phase.clip_norm} if phase.name else {}),
         }
     )
-    for number, group in enumerate(update.optimizer.param_groups):
-        chosen = _chosen(group, scheduled=update.schedule is not None)
+    for number, group in enumerate(phase.optimizer.param_groups):
+        chosen = _chosen(group, scheduled=phase.schedule is not None)
         settings |= {setting_name(key, number): value for key, value in chosen.items()}
     return settings
 

@@ -10,11 +10,14 @@ from torch.nn import functional as F
 
 from treadle.core.batch import has_rows, map_tensors
 from treadle.core.errors import ConfigError, whole_number
+from treadle.data.sources.windows import Batch
 from treadle.distributed.communicator import Communicator
 from treadle.distributed.sharding import sharded_parts
 from treadle.training.step.forward import Forward, LossForward, Output
 
-_MOST_CLASSES, _MOST_DRAWN, _WORST = 4096, 100, 10  # for a matrix at all, for one in a run's report; examples there
+_MOST_CLASSES = 4096  # for a confusion matrix
+_MOST_DRAWN = 100  # classes, for one in a run's report
+_WORST = 10  # examples in a run's report
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,12 @@ class Analysis:
         return {"confusion": drawn, "worst": [each for each in worst if is_in_order and each["loss"] < torch.inf]}
 
 
-def classified(objective: Forward, output: Output, examples: int) -> list[Tensor] | None:
+def classified(forward: Forward, output: Output, examples: int) -> list[Tensor] | None:
     """Each example's cross-entropy, predicted class and target, if the output is a classifier's. On its device."""
     preds, targets = output.preds, output.targets
     if not (type(preds) is type(targets) is Tensor and preds.is_floating_point() and preds.ndim and targets.ndim):
         return None
-    known = objective.loss if isinstance(objective, LossForward) else None
+    known = forward.loss if isinstance(forward, LossForward) else None
     if known is not None and known.takes_logits and preds.numel() == targets.numel() == len(targets):
         preds, targets = F.pad(preds.reshape(-1, 1), (1, 0)), targets.reshape(-1).round().long()
     if (
@@ -85,40 +88,42 @@ def classified(objective: Forward, output: Output, examples: int) -> list[Tensor
     return [losses.where(counts, torch.nan), preds.argmax(1), targets.where(counts, -1)]
 
 
-class Classified:
-    """What a validation finds of a classifier as it goes, for the report."""
+class ClassifierResults:
+    """Collects each example's loss and classes during a validation, for the report."""
 
     def __init__(self) -> None:
         self._batches: list[tuple[int, list[Tensor] | None]] = []
 
-    def add(self, number: int, objective: Forward, output: Output, examples: int) -> None:
-        self._batches.append((number, classified(objective, output, examples)))
+    def add(self, batch: Batch, forward: Forward, output: Output) -> None:
+        self._batches.append((batch.number, classified(forward, output, batch.examples)))
 
-    def summary(self, ranks: Communicator, *, is_in_order: bool) -> dict[str, Any] | None:
-        batches = sorted(
-            itertools.chain(*ranks.all_gather_object(map_tensors(Tensor.cpu, self._batches))), key=lambda each: each[0]
-        )
-        parts = [part for _, part in batches if part is not None]
-        if not parts or len(parts) < len(batches):
+    def summary(self, communicator: Communicator, *, is_in_order: bool) -> dict[str, Any] | None:
+        """Over all ranks. It is None unless every batch had a classifier's output."""
+        of_ranks = communicator.all_gather_object(map_tensors(Tensor.cpu, self._batches))
+        batches = sorted(itertools.chain(*of_ranks), key=lambda batch: batch[0])
+        results = [result for _, result in batches if result is not None]
+        if not results or len(results) < len(batches):
             return None
-        losses, predicted, targets = map(torch.cat, zip(*parts, strict=True))
+        losses, predicted, targets = map(torch.cat, zip(*results, strict=True))
         return Analysis(losses, predicted, targets).summary(is_in_order=is_in_order)
 
 
-def each_example(objective: Forward, model: nn.Module, batch: Any, examples: int) -> dict[str, Tensor]:
-    output, count = objective(model, batch, examples)
-    rows = [slice(row, row + 1) for row in range(examples)]
+def each_example(forward: Forward, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+    """The loss of each example in a batch by itself, and for a classifier its predicted and true class."""
+    output, count = forward(model, batch.to(forward.device))
+    examples, pair = batch.examples, (output.preds, output.targets)
     if examples == 1:
         losses = [_loss_of(output, count)]
-    elif isinstance(objective, LossForward) and has_rows(pair := (output.preds, output.targets), examples):
-        with objective.precision():
-            parts = [_part(pair, row) for row in rows]
-            losses = [_loss_of(Output(objective.function(*part)), objective.loss.count(part[1], 1)) for part in parts]
-    elif has_rows(batch, examples) and not sharded_parts(model):  # whose ranks must make as many passes as each other
-        losses = [_loss_of(*objective(model, _part(batch, row), 1)) for row in rows]
+    elif isinstance(forward, LossForward) and has_rows(pair, examples):
+        with forward.autocast():
+            pairs = [_example(pair, row) for row in range(examples)]
+            losses = [_loss_of(Output(forward.function(*each)), forward.loss.count(each[1], 1)) for each in pairs]
+    elif has_rows(batch.data, examples) and not sharded_parts(model):  # FSDP's ranks must make equally many passes
+        singles = (Batch(_example(batch.data, row), 1).to(forward.device) for row in range(examples))
+        losses = [_loss_of(*forward(model, single)) for single in singles]
     else:
         raise ConfigError("analyze cannot take these batches apart. Give it a loader with batch_size=1.")
-    classes = classified(objective, output, examples)
+    classes = classified(forward, output, examples)
     return {"losses": torch.stack(losses)} | ({"predicted": classes[1], "targets": classes[2]} if classes else {})
 
 
@@ -129,5 +134,6 @@ def _loss_of(output: Output, count: float) -> Tensor:
     return loss.where(~loss.isnan(), torch.inf) if count else torch.full_like(loss, torch.nan)
 
 
-def _part(batch: Any, rows: slice) -> Any:
-    return map_tensors(lambda tensor: tensor[rows], batch)
+def _example(batch: Any, row: int) -> Any:
+    """One example of a batch, as a batch of one."""
+    return map_tensors(lambda tensor: tensor[row : row + 1], batch)

@@ -1,12 +1,9 @@
 """The best model so far, and early stopping."""
 
-import copy
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
-
-import torch
 
 from treadle.core.errors import ConfigError, one_of, real_number, whole_number
 
@@ -50,30 +47,32 @@ class BestTracker:
         self.monitor = monitor
         self.mode = rule.mode or "min"
         self.best: dict[str, Any] | None = None  # what best.pt holds
-        self.level: float | None = None  # the best of the rows that count for patience
-        self.stale = 0  # such rows since that one
+        self.last_was_best = False
+        self._level: float | None = None  # the best score of the rows that count for patience
+        self._stale = 0  # how many such rows have come since
 
     @property
     def out_of_patience(self) -> bool:
-        return self.rule.patience is not None and self.stale >= max(self.rule.patience, 1)
+        return self.rule.patience is not None and self._stale >= max(self.rule.patience, 1)
 
-    def observe(self, row: Mapping[str, Any], weights: Callable[[], Any], *, counts: bool = True) -> bool:
-        """Judge a row, and return whether it is the best. It moves patience only if it `counts`."""
+    def observe(self, row: Mapping[str, Any], weights: Callable[[], Any], *, counts_for_patience: bool = True) -> None:
+        """Compare a row with the best so far. If it is better, keep what `weights()` gives."""
         score = score_in(row, self.monitor)
-        if counts:
-            self.level, self.stale = (score, 0) if self._beats(score, self.level) else (self.level, self.stale + 1)
-        if not self._beats(score, None if self.best is None else self.best["score"]):
-            return False
-        self.best = None  # frees the old weights first
-        self.best = weights() | {"epoch": row["epoch"], "step": row["step"], "monitor": self.monitor, "score": score}
-        self.best["mode"] = self.mode
-        return True
+        if counts_for_patience and self._beats(score, self._level):
+            self._level, self._stale = score, 0
+        elif counts_for_patience:
+            self._stale += 1
+        self.last_was_best = self._beats(score, None if self.best is None else self.best["score"])
+        if self.last_was_best:
+            self.best = None  # frees the old weights first
+            about = {"epoch": row["epoch"], "step": row["step"], "monitor": self.monitor, "score": score}
+            self.best = weights() | about | {"mode": self.mode}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "level": self.level, "stale": self.stale}
+        return {"best": self.best, "level": self._level, "stale": self._stale}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.best, self.level, self.stale = state["best"], state["level"], state["stale"]
+        self.best, self._level, self._stale = state["best"], state["level"], state["stale"]
 
     def _beats(self, score: float, other: float | None) -> bool:
         sign = 1 if self.mode == "max" else -1
@@ -93,18 +92,3 @@ def unknown_monitor(monitor: str, columns: Collection[str]) -> ConfigError:
         f'the monitor "{monitor}" is not a column of the history. There are: {names}. '
         "Give one as best=Best(monitor=...), or pass best=None."
     )
-
-
-def snapshot(state: dict[str, Any]) -> dict[str, Any]:
-    """A copy of a module's state on the CPU, with tied weights still tied."""
-    copied = copy.copy(state)
-    seen: dict[object, torch.Tensor] = {}
-    for name, value in state.items():
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            identity = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
-            if identity not in seen:
-                seen[identity] = value.detach().to("cpu", copy=True)
-            copied[name] = seen[identity]
-        else:
-            copied[name] = copy.deepcopy(value)
-    return copied

@@ -1,4 +1,4 @@
-"""Passes over data that change nothing: losses and metrics, and predictions."""
+"""The evaluation loop: a pass over data in eval mode, for losses and metrics or for predictions."""
 
 import contextlib
 import functools
@@ -16,142 +16,139 @@ from treadle.core.batch import join, map_tensors
 from treadle.core.errors import ConfigError
 from treadle.core.modules import eval_mode, without_ddp
 from treadle.core.seeds import RngStream, reseed
-from treadle.data.readers.fetch import NOTHING, Counted, is_something
+from treadle.data.readers.fetch import Counted
+from treadle.data.sources.windows import Batch
 from treadle.distributed.communicator import Communicator, SingleProcess
 from treadle.distributed.sharding import reshard
-from treadle.metrics import Accuracy
-from treadle.training.evaluation.analysis import Classified, each_example
-from treadle.training.evaluation.scoring import Scoring
+from treadle.metrics.accuracy import follow_loss
+from treadle.training.evaluation.analysis import ClassifierResults, each_example
+from treadle.training.evaluation.metric_updates import DistributedMetricUpdates, MetricUpdates
+from treadle.training.step.all_reduce import or_stand_in
 from treadle.training.step.forward import Forward, LossForward, Output
-from treadle.training.step.means import BatchMetrics, Means, read_off_device, reading_of
-from treadle.training.step.stand_ins import or_stand_in
+from treadle.training.step.means import BatchMetrics, Means, metrics_of, read_off_device
 
 _MOST_UNREAD = 1000  # batches whose losses may wait on the device
-_BETWEEN_MEETINGS = 8  # batches of each rank
+_BETWEEN_EXCHANGES = 8  # batches of each rank, whose predictions may wait to be sent to the others
 
 
 class Evaluator:
-    """Runs an objective in eval mode and without gradients. `modules` are the model, then any loss module."""
+    """Runs a forward pass in eval mode and without gradients. `modules` are the model, then any loss module."""
 
     def __init__(
         self,
         modules: Sequence[nn.Module],
-        objective: Forward,
+        forward: Forward,
         metrics: Mapping[str, Any] | None = None,
-        ranks: Communicator | None = None,
+        communicator: Communicator | None = None,
     ) -> None:
-        self.modules = modules
-        self.objective = objective
-        self.ranks = ranks or SingleProcess()
-        self._model = modules[0] if self.ranks.count == 1 else without_ddp(modules[0])
-        self.metrics = _checked(metrics)
-        self._fed = [metric for metric in self.metrics.values() if not hasattr(metric, "from_loss")]
-        for metric in self._fed:
+        self.forward, self.metrics = forward, _checked(metrics)
+        self.communicator = communicator or SingleProcess()
+        self._modules = modules
+        self._model = modules[0] if self.communicator.world_size == 1 else without_ddp(modules[0])
+        self._need_preds = [metric for metric in self.metrics.values() if not hasattr(metric, "from_loss")]
+        for metric in self._need_preds:
             if callable(getattr(metric, "to", None)):
-                metric.to(objective.device)
-            if isinstance(metric, Accuracy) and isinstance(objective, LossForward):
-                metric._follow(objective.loss.ignore_index, objective.loss.takes_logits)
+                metric.to(forward.device)
+            if isinstance(forward, LossForward):
+                follow_loss(metric, forward.loss.ignore_index, forward.loss.takes_logits)
 
     def evaluate(
         self,
         batches: Iterable[Counted],
         seed: int | None = None,
-        tick: Callable[[], None] = lambda: None,
-        kept: Classified | None = None,
+        between_batches: Callable[[], None] = lambda: None,
+        results: ClassifierResults | None = None,
     ) -> dict[str, float]:
-        """The weighted means of the loss and the logs, and the metrics. `tick` runs after each batch.
+        """The weighted means of the loss and the logs, and the metrics. Each example's class is added to `results`."""
+        means, unread, updates = Means(), list[BatchMetrics](), self._metric_updates()
 
-        A classifier's results on each example are added to `kept`.
-        """
-        means, readings, scoring = Means(), list[BatchMetrics](), self._scoring()
+        def flush() -> None:
+            read_off_device(unread)
+            means.add(unread)
+            unread.clear()
 
-        def settle() -> None:
-            read_off_device(readings)
-            means.add(readings)
-            readings.clear()
-
-        with self._evaluating(), scoring.begun():
-            for turn, (number, item) in enumerate(self._turns(batches, seed), 1):
-                if is_something(item):
-                    output, count = self.objective(self._model, *item)
-                    readings.append(reading_of(output, count, self.objective.summed))
-                    self._feed_metrics(scoring, number, output, count)
-                    if kept is not None:
-                        kept.add(number, self.objective, output, item[1])
-                if len(readings) == _MOST_UNREAD:
-                    settle()
-                if turn % _BETWEEN_MEETINGS == 0:
-                    scoring.catch_up()
-                tick()
-            settle()
-            scoring.finish()
-            return self._with_metrics(Means.of_all(self.ranks.all_gather_object(means)).values())
+        with self._evaluating(), updates.started():
+            for done, batch in enumerate(self._own_batches(batches, seed), 1):
+                if not batch.is_empty:
+                    output, count = self.forward(self._model, batch.to(self.forward.device))
+                    if not batch.is_stand_in:
+                        unread.append(metrics_of(output, count, self.forward.summed))
+                        self._update_metrics(updates, batch, output, count)
+                        if results is not None:
+                            results.add(batch, self.forward, output)
+                if len(unread) == _MOST_UNREAD:
+                    flush()
+                if done % _BETWEEN_EXCHANGES == 0:
+                    updates.exchange()
+                between_batches()
+            flush()
+            updates.finish()
+            of_all_ranks = Means()
+            for of_rank in self.communicator.all_gather_object(means):
+                of_all_ranks.merge(of_rank)
+            return self._with_metrics(of_all_ranks.values())
 
     def predict(self, batches: Iterable[Counted], seed: int, order: Sequence[int] | None) -> Any:
         """The predictions for all batches, joined on the CPU and rearranged by `order`."""
-        return self._collect(self.objective.predict, batches, seed, order)
+        return self._collect(self.forward.predict, batches, seed, order)
 
-    def analyze(self, batches: Iterable[Counted], seed: int, order: Sequence[int] | None) -> dict[str, Tensor]:
-        """The same for each example's loss and classes."""
-        results: dict[str, Tensor] = self._collect(
-            functools.partial(each_example, self.objective), batches, seed, order
-        )
-        return results
+    def analyze(self, batches: Iterable[Counted], seed: int, order: Sequence[int] | None) -> Any:
+        """The same for each example's loss and classes, as a dict of tensors."""
+        return self._collect(functools.partial(each_example, self.forward), batches, seed, order)
 
     def _collect(
-        self, call: Callable[..., Any], batches: Iterable[Counted], seed: int, order: Sequence[int] | None
+        self, run: Callable[[nn.Module, Batch], Any], batches: Iterable[Counted], seed: int, order: Sequence[int] | None
     ) -> Any:
         own = []
         with self._evaluating():
-            for number, item in self._turns(batches, seed, call):
-                if is_something(item):
-                    preds = call(self._model, *item)
+            for batch in self._own_batches(batches, seed):
+                output = None if batch.is_empty else run(self._model, batch)
+                if not (batch.is_empty or batch.is_stand_in):
                     # Copied, since a view would keep its batch alive, and a model may reuse its output.
-                    own.append((number, map_tensors(lambda t: _widened(t).to("cpu", copy=True), preds), item[1]))
-        every = sorted(itertools.chain.from_iterable(self.ranks.all_gather_object(own)), key=operator.itemgetter(0))
-        outputs, counts = [output for _, output, _ in every], [count for *_, count in every]
-        return join(outputs, counts, order if order is not None and len(order) == sum(counts) else None)
+                    output = map_tensors(lambda tensor: _widened(tensor).to("cpu", copy=True), output)
+                    own.append((batch.number, output, batch.examples))
+        everyones = sorted(itertools.chain(*self.communicator.all_gather_object(own)), key=operator.itemgetter(0))
+        outputs = [output for _, output, _ in everyones]
+        sizes = [examples for _, _, examples in everyones]
+        return join(outputs, sizes, order if order is not None and len(order) == sum(sizes) else None)
 
-    def _turns(
-        self, batches: Iterable[Counted], seed: int | None, call: Callable[..., Any] | None = None
-    ) -> Iterator[tuple[int, Counted]]:
-        """This rank's batch, seeded, for each round of the ranks. It may be NOTHING."""
-        share, batches = self.ranks.share, iter(batches)
-        for first in itertools.count(0, share.count):
-            if not (items := list(itertools.islice(batches, share.count))):
+    def _own_batches(self, batches: Iterable[Counted], seed: int | None) -> Iterator[Batch]:
+        """This rank's batches, each after seeding for it. All ranks get equally many, so some may be empty."""
+        rank, world_size = self.communicator.rank, self.communicator.world_size
+        batches = iter(batches)
+        for first in itertools.count(0, world_size):
+            of_all_ranks = list(itertools.islice(batches, world_size))
+            if not of_all_ranks:
                 return
-            number, item = first + share.rank, items[share.rank] if share.rank < len(items) else NOTHING
+            data, examples = of_all_ranks[rank] if rank < len(of_all_ranks) else (None, 0)
+            batch = Batch(data, examples, first + rank)
             if seed is not None:
-                reseed(seed, RngStream.EVALUATE, 0, number)
-            if is_something(stand_in := or_stand_in(item, self.ranks)) and not is_something(item):
-                (call or self.objective)(self._model, *stand_in)
-            yield number, item
+                reseed(seed, RngStream.EVALUATE, 0, batch.number)
+            yield or_stand_in(batch, self.communicator) if self.communicator.in_lockstep else batch
 
-    def _scoring(self) -> Scoring:
-        if self.ranks.count == 1:
-            return Scoring(self._fed)
-        from treadle.training.evaluation.shared_scoring import SharedScoring
-
-        return SharedScoring(self._fed, self.ranks, self.objective.device)
+    def _metric_updates(self) -> MetricUpdates:
+        if self.communicator.world_size == 1:
+            return MetricUpdates(self._need_preds)
+        return DistributedMetricUpdates(self._need_preds, self.communicator, self.forward.device)
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
         # Not inference_mode: a tensor that a model caches under it would break later training.
-        with eval_mode(*self.modules), torch.no_grad():
+        with eval_mode(*self._modules), torch.no_grad():
             try:
                 yield
             finally:
-                reshard(self.modules[0])
+                reshard(self._modules[0])
 
-    def _feed_metrics(self, scoring: Scoring, number: int, output: Output, count: float) -> None:
-        if not self._fed or (output.preds is None and count == 0):
+    def _update_metrics(self, updates: MetricUpdates, batch: Batch, output: Output, count: float) -> None:
+        if not self._need_preds or (output.preds is None and count == 0):
             return
         if output.preds is None:
             raise ConfigError(
                 "metrics need predictions, and the step function gave none. "
                 "Return treadle.Output(loss, preds=..., targets=...) from it, or from an eval_step."
             )
-        scoring.add(number, map_tensors(_widened, output.preds), output.targets)
+        updates.add(batch.number, map_tensors(_widened, output.preds), output.targets)
 
     def _with_metrics(self, results: dict[str, float]) -> dict[str, float]:
         for name, metric in self.metrics.items():
@@ -169,7 +166,7 @@ class Evaluator:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    """Out of 16 bits, in which sums stall and which NumPy may not read."""
+    """A 16-bit tensor as float32, since sums stall in 16 bits and NumPy cannot read bfloat16."""
     return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
 
 

@@ -1,39 +1,42 @@
-"""What is asked of a run from outside its steps: by a signal, by `stop`, or by the clock."""
+"""Requests from outside the steps: to stop, by a signal or by `Trainer.stop`, and to save, by the clock."""
 
-import time
+from collections.abc import Callable
 
 from treadle.distributed.communicator import Communicator
 from treadle.runs.signals import Interrupted, Signals
-from treadle.training.checkpointing.checkpointer import Checkpointer
+
+_SIGNAL, _STOP, _SAVE = range(3)
 
 
 class StopRequests:
-    """Among several ranks, a request counts from the meeting at which all have heard of it."""
+    """On several ranks, a request counts only from the next sync, so that all act on it at the same step."""
 
-    def __init__(self, signals: Signals, keeper: Checkpointer, ranks: Communicator) -> None:
-        self.signals, self._keeper, self._ranks = signals, keeper, ranks
-        self._stop, self._is_alone = False, ranks.count == 1
-        ranks.news, ranks.heard = lambda: (signals.received or 0, self._stop, self._save_is_due_here()), [0, 0, 0]
+    def __init__(self, signals: Signals, communicator: Communicator, save_is_overdue: Callable[[], bool]) -> None:
+        self._signals, self._flags = signals, communicator.flags
+        self._stop = False
+        communicator.share_flags(lambda: (signals.received or 0, self._stop, save_is_overdue()))
 
-    def ask_to_stop(self) -> None:
+    def stop(self) -> None:
+        """Make `fit` return after the present step."""
         self._stop = True
 
     @property
+    def is_stopping(self) -> bool:
+        return bool(self._flags()[_STOP])
+
+    @property
     def signal(self) -> int | None:
-        return self.signals.received if self._is_alone else int(self._ranks.heard[0]) or None
+        """The number of the signal that has come to any rank."""
+        return int(self._flags()[_SIGNAL]) or None
 
     @property
-    def stop(self) -> bool:
-        return self._stop if self._is_alone else bool(self._ranks.heard[1])
+    def wants_save(self) -> bool:
+        return bool(self._flags()[_SAVE])
 
-    @property
-    def save(self) -> bool:
-        return self._save_is_due_here() if self._is_alone else bool(self._ranks.heard[2])
-
-    def check(self) -> None:
-        """Raise Interrupted if a signal has come."""
+    def raise_if_signalled(self) -> None:
         if self.signal is not None:
             raise Interrupted
 
-    def _save_is_due_here(self) -> bool:
-        return time.perf_counter() >= self._keeper.due
+    def exit_by_signal(self) -> None:
+        """Have this process end as the signal asks once `fit` is done, even if only another rank received it."""
+        self._signals.adopt(self.signal)

@@ -21,4 +21,5 @@ def warn_of(findings: Iterable[Finding]) -> None:
 
 def some(names: list[str]) -> str:
     """As in `"a", "b", "c" and 4 more`."""
-    return ", ".join(f'"{name}"' for name in names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+    listed = ", ".join(f'"{name}"' for name in names[:3])
+    return f"{listed} and {len(names) - 3} more" if len(names) > 3 else listed

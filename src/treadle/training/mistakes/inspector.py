@@ -1,4 +1,4 @@
-"""Watching a step as it is made, without changing what it computes."""
+"""Looking for mistakes in a forward pass as it runs, without changing what it computes."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,73 +7,71 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.core import torch_compat
 from treadle.core.batch import leaves_of
-from treadle.data.readers.fetch import Counted
+from treadle.data.sources.windows import Batch
 from treadle.distributed.sharding import sharded_parts
 from treadle.training.mistakes.finding import Finding, some
 from treadle.training.mistakes.loss_calls import Listener, LossCall
 from treadle.training.state import TrainState
 from treadle.training.step.forward import Forward, LossForward, Output
 
-_LARGE, _TINY = 20, 0.005  # inputs' root mean square, and their largest
+_LARGE = 20  # a root mean square of the inputs
+_TINY = 0.005  # a largest input
 _LARGE_AFTER_EMBEDDING = 100  # transformers multiply theirs by the root of their width
-_WEIGHING = (nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase)
+_SCALE_SENSITIVE = (nn.Linear, torch_compat.ConvBase, nn.RNNBase)
 
 
 class StepInspector:
-    """Tells `found` of the mistakes that a forward and a backward pass show.
+    """Runs forward passes, and calls `found` with each mistake that they show.
 
-    Hooks and listeners make compiled code compile again, and take attention off its fast path, which rounds
-    differently. So they are kept away from both, unless it may `intrude`.
+    Hooks and function modes make compiled code compile again. They also take attention off its fast path, which
+    rounds differently. So neither is watched from inside, unless `intrude` says that this does not matter.
     """
 
-    def __init__(self, learner: TrainState, found: Callable[[Finding], None], *, intrude: bool = False) -> None:
-        self.learner, self.found, self.intrude = learner, found, intrude
-        self.calls: list[LossCall] = []  # of the last forward pass
-        self.scale, self._large = 0.0, _LARGE  # of the first layer's inputs
-        self.reached: dict[int, Tensor] = {}  # the parameters that the loss depends on
+    def __init__(self, state: TrainState, found: Callable[[Finding], None], *, intrude: bool = False) -> None:
+        self._state, self._found, self._intrude = state, found, intrude
+        self._large = _LARGE
+        self.calls: list[LossCall] = []  # of losses, in the last forward pass
+        self.scale = 0.0  # the root mean square of the first layer's inputs
+        self.reached: dict[int, Tensor] = {}  # the parameters that a loss has depended on
 
-    @contextlib.contextmanager
-    def watching(self, objective: Forward, item: Counted) -> Iterator[None]:
-        """Watch the next call of `objective`, which is on this batch."""
-        function, model = objective.function, self.learner.update.model
-        is_loss = isinstance(objective, LossForward)
-        may_listen = self.intrude or (_is_plain(function) and (is_loss or _is_plain(model)))
+    def run(self, forward: Forward, model: nn.Module, batch: Batch) -> tuple[Output, float]:
+        """`forward(model, batch)`, inspected."""
+        function, is_loss = forward.function, isinstance(forward, LossForward)
+        may_hook = self._intrude or _is_plain(self._state.model)
+        may_listen = self._intrude or (_is_plain(function) and (is_loss or may_hook))
 
-        def watched(*arguments: Any) -> Any:
-            objective.function, listener = function, Listener(self.found, item[1])
+        def inspected(*arguments: Any) -> Any:
+            listener = Listener(self._found, batch.examples)
             with listener if may_listen else contextlib.nullcontext():
                 result = function(*arguments)
             self.calls = listener.calls
             if is_loss and not self.calls and all(isinstance(each, Tensor) for each in arguments):
                 self.calls = [LossCall(function, arguments[0], arguments[1], {})]
-            self._look_at(result.loss if isinstance(result, Output) else result, item[0])
+            self._look_at(result.loss if isinstance(result, Output) else result, batch.loaded)
             return result
 
-        objective.function = watched
-        try:
-            with self._first_layer(model) if self.intrude or _is_plain(model) else contextlib.nullcontext():
-                yield
-        finally:
-            objective.function = function
+        with self._first_layer(model) if may_hook else contextlib.nullcontext():
+            return forward.calling(inspected)(model, batch)
 
-    def look_for_strays(self) -> None:
+    def look_for_unoptimized(self) -> None:
         """Find the parameters that get a gradient which no optimizer uses."""
-        if sharded_parts(self.learner.update.model):  # whose passes run on copies of the parameters
+        if sharded_parts(self._state.model):  # its passes run on copies of the parameters
             return
-        named = self.learner.parameters()
-        optimized = {id(parameter) for parameter in self.learner.optimized()}
-        strays = [name for name, p in named.items() if id(p) in self.reached and id(p) not in optimized]
-        if strays:
-            self.found(
+        named = self._state.parameters()
+        optimized = {id(parameter) for parameter in self._state.optimized_parameters()}
+        left_out = [name for name, p in named.items() if id(p) in self.reached and id(p) not in optimized]
+        if left_out:
+            self._found(
                 Finding(
                     "params-not-optimized",
-                    f"the optimizer lacks {some(strays)}, which get gradients and will never change. Build it once "
+                    f"the optimizer lacks {some(left_out)}, which get gradients and will never change. Build it once "
                     "the model is complete, or freeze them with requires_grad_(False).",
                 )
             )
         elif hidden := self.reached.keys() - optimized:
-            self.found(
+            self._found(
                 Finding(
                     "params-not-optimized",
                     f"the loss depends on parameters that are not the model's ({len(hidden)} of them), which will "
@@ -88,7 +86,7 @@ class StepInspector:
         self.reached |= {id(parameter): parameter for parameter in _parameters_behind(loss)}
         # Masks hold infinities, and missing targets NaNs, by design. Then the loss is finite all the same.
         if not loss.is_meta and not loss.isfinite().all() and (field := non_finite_field(batch)):
-            self.found(non_finite_input(field))
+            self._found(non_finite_input(field))
 
     @contextlib.contextmanager
     def _first_layer(self, model: nn.Module) -> Iterator[None]:
@@ -103,12 +101,11 @@ class StepInspector:
                 self._large = _LARGE_AFTER_EMBEDDING
                 return
             unhook()
-            if isinstance(layer, _WEIGHING) and inputs and type(inputs[0]) is Tensor:
+            if isinstance(layer, _SCALE_SENSITIVE) and inputs and type(inputs[0]) is Tensor:
                 with contextlib.suppress(RuntimeError):  # a sparse or an empty tensor, or one under vmap
                     self._judge_scale(inputs[0].detach())
 
-        layers = [part for part in model.modules() if part._parameters and not isinstance(part, torch.jit.ScriptModule)]
-        hooks = [layer.register_forward_pre_hook(look) for layer in layers if next(layer.children(), None) is None]
+        hooks = [layer.register_forward_pre_hook(look) for layer in model.modules() if _is_layer_with_weights(layer)]
         try:
             yield
         finally:
@@ -121,7 +118,7 @@ class StepInspector:
         self.scale = typical if typical < torch.inf else 0.0
         if self._large < typical < torch.inf or 0 < max(-least, most) < _TINY:
             remedy = "Divide pixels by 255, once" if inputs.ndim >= 4 else "Standardise each feature"
-            self.found(
+            self._found(
                 Finding(
                     "input-scale",
                     f"the first layer's inputs run from {least:.3g} to {most:.3g}, while initial weights and usual "
@@ -158,14 +155,15 @@ def _parameters_behind(loss: Tensor) -> Iterator[Tensor]:
                 yield variable
 
 
+def _is_layer_with_weights(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule) or next(module.children(), None) is not None:
+        return False
+    return bool(torch_compat.parameters_of(module))
+
+
 def _is_plain(function: Any) -> bool:
+    """Whether a function or a module has neither compiled code nor torch's attention layer."""
     if not isinstance(function, nn.Module):
-        return not hasattr(function, "_torchdynamo_orig_callable")
-    return not any(
-        isinstance(part, nn.MultiheadAttention)
-        or "_orig_mod" in part._modules
-        or getattr(part, "_compiled_call_impl", None) is not None
-        or hasattr(part.forward, "_torchdynamo_orig_callable")
-        for part in function.modules()
-        if not isinstance(part, torch.jit.ScriptModule)
-    )
+        return not torch_compat.is_compiled(function)
+    modules = [module for module in function.modules() if not isinstance(module, torch.jit.ScriptModule)]
+    return not any(isinstance(module, nn.MultiheadAttention) or torch_compat.is_compiled(module) for module in modules)

@@ -1,128 +1,136 @@
-"""The step of one rank among several: its own batches of the window, and then the gradients of all."""
+"""Gradient reducers for several ranks: each runs its own batches of a window, and all get the gradient of the whole."""
 
 import contextlib
-import functools
-from collections.abc import Iterator, Sequence
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
-from treadle.core.batch import leaves_of
-from treadle.core.errors import NonFiniteError
-from treadle.core.modules import without_ddp
-from treadle.data.readers.fetch import NOTHING, Counted, is_something
+from treadle.core import torch_compat
+from treadle.core.batch import leaves_of, map_tensors
+from treadle.data.sources.windows import Batch, Window
 from treadle.distributed.communicator import Communicator
-from treadle.distributed.models import whole_buffers
+from treadle.distributed.models import replicated_buffers
 from treadle.distributed.sharding import is_sharded, local
-from treadle.training.step.buckets import Gradients
+from treadle.training.step.buckets import GradientBuckets
 from treadle.training.step.forward import Output
-from treadle.training.step.means import BatchMetrics
 from treadle.training.step.optimizers import parameters_of
-from treadle.training.step.stand_ins import or_stand_in
-from treadle.training.step.train_step import Key, Skip, TrainStep
+from treadle.training.step.phase_state import PhaseState
+from treadle.training.step.reducer import GradientReducer
 
 
-class SharedUpdate(TrainStep):
-    """Each rank divides its losses by a unit, and the sum over the ranks is corrected to the true count.
+class AllReduce(GradientReducer):
+    """Adds up the ranks' gradients, and divides the sum by the count of all ranks."""
 
-    A sharded model, or one with SyncBatchNorm, talks to the other ranks in each pass. So there every rank makes every
-    pass, if need be on a stand-in that counts for nothing, and all use one unit.
+    needs_every_batch = True
+
+    def __init__(
+        self, phase: PhaseState, model: nn.Module, buckets: GradientBuckets, communicator: Communicator
+    ) -> None:
+        super().__init__(phase)
+        self._model, self._buckets, self._communicator = model, buckets, communicator
+        # Only rank 0's buffers are saved, so those that can affect training follow it after every step. A norm's
+        # running statistics cannot.
+        buffers = replicated_buffers(model)
+        self._buffers = [(module, name) for module, name in buffers if not isinstance(module, torch_compat.NormBase)]
+
+    def start(self, window: Window) -> Iterable[Batch]:
+        batches = [batch for batch in self._own_batches(window) if not batch.is_empty]
+        self._buckets.prepare()
+        return super().start(dataclasses.replace(window, batches=batches))
+
+    def during_backward(self, batch: Batch) -> contextlib.AbstractContextManager[None]:
+        """The all-reduce overlaps with the last backward pass of the step."""
+        is_last = batch.number == max(self._sizes)
+        return self._buckets.sent_when_full(self._divisor or 1.0) if is_last else contextlib.nullcontext()
+
+    def finish(self, is_finite: bool) -> tuple[float, bool]:
+        scale = self._divisor or 1.0  # undoes this rank's estimate
+        self._buckets.send_rest(scale)
+        reports = self._communicator.all_gather(self._count, is_finite, self._buckets.hold_everything)
+        counts, finite, complete = zip(*reports, strict=True)
+        count = sum(counts)
+        self._buckets.receive(scale, divisor=1.0 if self._summed else count or 1.0, is_complete=all(complete))
+        if all(finite):
+            self._communicator.broadcast_tensors_now(getattr(module, name) for module, name in self._buffers)
+        return count, all(finite)
+
+    def _own_batches(self, window: Window) -> list[Batch]:
+        return [batch for batch in window.batches if self._communicator.owns(batch.number)]
+
+    def _estimate_count(self, batch: Batch, count: float) -> float:
+        return self._communicator.world_size * super()._estimate_count(batch, count)
+
+
+class LockstepReduce(AllReduce):
+    """For a model that communicates in every pass: one that FSDP has sharded, or one with SyncBatchNorm.
+
+    Every rank makes every pass, on a stand-in if it has no batch. FSDP averages its gradients in each backward
+    pass, so all ranks must divide their losses by the same estimate.
     """
 
-    def __init__(self, *arguments: Any, ranks: Communicator, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.ranks, self.gradients = ranks, Gradients(self.model, self.optimizer, ranks)
-        ranks.after_failure.append(self.gradients.abandon)
-        self._called = without_ddp(self.model)
-        self._real: list[bool] = []  # for each pass that is yet to come
-        self._common_unit = 0.0
-        self._unsound: NonFiniteError | bool = False
+    def start(self, window: Window) -> Iterator[Batch]:
+        self._shared_estimate = 0.0
+        batches = super().start(window)
+        for batch in batches:
+            self._passes_left -= 1
+            with _outputs_of(self._model) as self._outputs:
+                yield batch
 
-    def __call__(self, window: Sequence[Counted], step: int, key: Key | None = None) -> Skip | None:
-        assert key is not None
-        seed, epoch, numbers = key
-        own = [(number, item) for number, item in zip(numbers, window, strict=True) if self.ranks.share.has(number)]
-        own += [(0, NOTHING)] * (-(-len(window) // self.ranks.count) - len(own))
-        turns = [(number, or_stand_in(item, self.ranks), is_something(item)) for number, item in own]
-        turns = [turn for turn in turns if is_something(turn[1])]
-        self._real, self._common_unit, self._unsound = [is_real for *_, is_real in turns], 0.0, False
-        self.gradients.prepare()
-        return super().__call__([item for _, item, _ in turns], step, (seed, epoch, [number for number, *_ in turns]))
+    def weighted_loss(self, batch: Batch, output: Output, count: float) -> Tensor | None:
+        count_of_all = sum(each for [each] in self._communicator.all_gather(count))
+        self._shared_estimate = self._shared_estimate or count_of_all * (1 + self._passes_left)
+        if count:
+            return super().weighted_loss(batch, output, count)
+        # A backward pass of zeros. It starts from the model's outputs, because the loss may be 0 / 0.
+        roots: list[Any] = self._outputs or [output.loss]
+        zero: Any = 0 * sum(root.sum() for root in roots if root is not None)
+        return zero  # type: ignore[no-any-return]
 
-    def _forward(self, batch: Any, examples: int) -> tuple[Output, float]:
-        is_real = self._real.pop(0)
-        if not self.ranks.in_lockstep:
-            return self.objective(self._called, batch, examples)
-        with _outputs_of(self._called) as outputs:
-            output, count = self.objective(self._called, batch, examples)
-        count *= is_real
-        of_all = sum(each for [each] in self.ranks.all_gather(count))
-        self._common_unit = self._common_unit or of_all * (1 + len(self._real))
-        if not count:  # not through the loss, which may be 0 / 0
-            roots: list[Any] = outputs or [output.loss]
-            super()._backward(0 * sum(each.sum() for each in roots if each is not None), 0.0)  # type: ignore[arg-type]
-        return output, count
+    def during_backward(self, batch: Batch) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
-    def _unit(self, count: float, rest: Sequence[Counted]) -> float:
-        return self._common_unit or self.ranks.count * super()._unit(count, rest)
+    def finish(self, is_finite: bool) -> tuple[float, bool]:
+        count, is_finite = super().finish(is_finite)
+        if count and is_finite:
+            correction = self._communicator.world_size * (1.0 if self._summed else self._shared_estimate / count)
+            for parameter in filter(is_sharded, parameters_of(self._optimizer)):
+                if parameter.grad is not None:
+                    local(parameter.grad).mul_(correction)
+        return count, is_finite
 
-    def _is_sound(self, reading: BatchMetrics) -> bool:
-        """The verdict waits until the others can hear it."""
-        try:
-            self._unsound = self._unsound or not super()._is_sound(reading)
-        except NonFiniteError as error:
-            self._unsound = error
-        return True
+    def _own_batches(self, window: Window) -> list[Batch]:
+        own = super()._own_batches(window)
+        passes = math.ceil(len(window.batches) / self._communicator.world_size)
+        own += [Batch(None, 0)] * (passes - len(own))
+        own = [or_stand_in(batch, self._communicator) for batch in own]
+        self._passes_left = sum(not batch.is_empty for batch in own)
+        return own
 
-    def _backward(self, loss: Tensor, unit: float) -> None:
-        is_last = not self._real and not self.ranks.in_lockstep
-        with self.gradients.arriving(unit or 1.0) if is_last else contextlib.nullcontext():
-            super()._backward(loss, unit)
+    def _estimate_count(self, batch: Batch, count: float) -> float:
+        return self._shared_estimate
 
-    def _finish_gradients(self, total: float, unit: float) -> Skip | None:
-        if isinstance(self._unsound, NonFiniteError):
-            raise self._unsound
-        total, is_unsound, is_plain = self._exchange(total, unit or 1.0)
-        summed = self.objective.summed
-        self.gradients.receive(unit or 1.0, 1.0 if summed else total or 1.0, is_plain=is_plain)
-        if is_unsound:
-            return Skip.NON_FINITE
-        if total and self.ranks.in_lockstep:
-            for parameter in filter(is_sharded, parameters_of(self.optimizer)):
-                if parameter.grad is not None:  # FSDP has taken the mean over the ranks
-                    local(parameter.grad).mul_(self.ranks.count * (1.0 if summed else self._common_unit / total))
-        self.ranks.broadcast_tensors_now(getattr(part, name) for part, name in self._shaping_buffers)
-        return super()._finish_gradients(total, 0.0)
 
-    def _exchange(self, count: float, factor: float) -> tuple[float, bool, bool]:
-        """Send the gradients. Returns the count of all ranks, whether any is unsound, and whether all are plain.
-
-        On a CPU a meeting would add a third to a small step, so there the last bucket says whether one is needed.
-        """
-        ranks, gradients, is_unsound = self.ranks, self.gradients, bool(self._unsound or self._spoilt_buffers())
-        gradients.send(factor, count, wants_meeting=is_unsound or any(ranks.news()))
-        is_carried = gradients.can_carry and not (ranks.in_lockstep or self.others)
-        if is_carried and ranks.before_failure is not None:
-            total, must_meet = gradients.carried()
-            if not must_meet:
-                ranks.heard = [0, 0, 0]
-                return total, False, True
-        counts, unsound, plain = zip(*ranks.all_gather(count, is_unsound, gradients.is_plain), strict=True)
-        ranks.before_failure = gradients.call_for_meeting if is_carried else None  # as all ranks now know
-        return gradients.carried()[0] if is_carried else sum(counts), any(unsound), all(plain)
-
-    @functools.cached_property
-    def _shaping_buffers(self) -> list[tuple[nn.Module, str]]:
-        """Buffers that may shape training follow rank 0, whose alone are saved. A norm's statistics do not shape it."""
-        return [each for each in whole_buffers(self.model) if not isinstance(each[0], nn.modules.batchnorm._NormBase)]
+def or_stand_in(batch: Batch, communicator: Communicator) -> Batch:
+    """`batch`, or if it is empty while another rank has one, a copy of that. All ranks must call this."""
+    empty = [bool(each) for [each] in communicator.all_gather(batch.is_empty)]
+    if all(empty) or not any(empty):
+        return batch
+    giver = empty.index(False)
+    offered = (map_tensors(Tensor.cpu, batch.data), batch.examples) if giver == communicator.rank else (None, 0)
+    data, examples = communicator.all_gather_object(offered)[giver]
+    return Batch(data, examples, batch.number, is_stand_in=True) if batch.is_empty else batch
 
 
 @contextlib.contextmanager
 def _outputs_of(model: nn.Module) -> Iterator[list[Tensor]]:
+    """A context that collects those of the model's outputs that have a gradient."""
     outputs: list[Tensor] = []
 
-    def note(_: nn.Module, __: Any, output: Any) -> None:
+    def collect(_: nn.Module, __: Any, output: Any) -> None:
         outputs.extend(leaf for _, leaf in leaves_of(output) if isinstance(leaf, Tensor) and leaf.requires_grad)
 
-    with model.register_forward_hook(note):
+    with model.register_forward_hook(collect):
         yield outputs

@@ -12,7 +12,7 @@ from treadle.distributed.sharding import local, reshard, sharded_like
 
 
 class WeightAverage:
-    """The average of a model's trainable parameters. Buffers follow the live model, so need no copy."""
+    """The moving average of a model's trainable parameters. Buffers are those of the live model."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         self.model = model
@@ -22,49 +22,49 @@ class WeightAverage:
     def reset(self) -> None:
         """Forget the average. `start` begins another from the weights as they are then."""
         self._averages: dict[str, Tensor] = {}
-        self._live: dict[str, Tensor] = {}
-        self._waiting: dict[str, Tensor] = {}  # frozen or lazy, for now
-        self._left: list[int] | None = None
+        self._parameters: dict[str, Tensor] = {}
+        self._not_averaged: dict[str, Tensor] = {}  # frozen or lazy, for now
+        self._versions_at_finish: list[int] | None = None
 
     def start(self) -> None:
         """Begin, or carry on from an earlier fit if the weights are as that left them."""
-        if self._outdated():
+        if self._weights_were_replaced():
             self.reset()
-        self._left = None
+        self._versions_at_finish = None
         parameters = {bare_name(self.model, name): p for name, p in self.model.named_parameters()}
-        self._live = {name: parameters[name] for name in self._averages}
-        self._waiting = {name: p for name, p in parameters.items() if name not in self._averages}
-        self._adopt()
+        self._parameters = {name: parameters[name] for name in self._averages}
+        self._not_averaged = {name: p for name, p in parameters.items() if name not in self._averages}
+        self._add_trainable()
 
     def finish(self) -> None:
-        """Note the weights as a fit leaves them, to notice the user loading others."""
-        self._left = [torch_compat.version_of(parameter) for parameter in self._live.values()]
+        """Remember the weights as `fit` leaves them. If the user then loads others, the average no longer applies."""
+        self._versions_at_finish = [torch_compat.version_of(parameter) for parameter in self._parameters.values()]
 
     def is_current(self) -> bool:
         """Whether the weights are as a fit left them."""
-        return self._left is not None and not self._outdated()
+        return self._versions_at_finish is not None and not self._weights_were_replaced()
 
     @torch.no_grad()
     def update(self) -> None:
-        self._adopt()
+        self._add_trainable()
         if averages := list(map(local, self._averages.values())):
-            live = [local(p).to(average.dtype) for p, average in zip(self._live.values(), averages, strict=True)]
+            live = [local(p).to(average.dtype) for p, average in zip(self._parameters.values(), averages, strict=True)]
             torch_compat.foreach_lerp_(averages, live, 1 - self.decay)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Give the model the averaged weights, and then its own again."""
-        if self._outdated():
+        """A context in which the model has the averaged weights."""
+        if self._weights_were_replaced():
             self.reset()
         reshard(self.model)
-        own = {name: parameter.detach().clone() for name, parameter in self._live.items()}
+        own = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
         try:
             self._assign(self._averages)
             yield
         finally:
             reshard(self.model)
             self._assign(own)
-            if self._left is not None:
+            if self._versions_at_finish is not None:
                 self.finish()
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -76,10 +76,11 @@ class WeightAverage:
         self._averages = {k: sharded_like(live[k], each.to(live[k].device, copy=True)) for k, each in state.items()}
         self.start()
 
-    def _adopt(self) -> None:
-        ready = [name for name, p in self._waiting.items() if p.requires_grad and not nn.parameter.is_lazy(p)]
+    def _add_trainable(self) -> None:
+        """Begin to average the parameters that have been unfrozen, or that a lazy layer has made."""
+        ready = [name for name, p in self._not_averaged.items() if p.requires_grad and not nn.parameter.is_lazy(p)]
         for name in ready:
-            parameter = self._live[name] = self._waiting.pop(name)
+            parameter = self._parameters[name] = self._not_averaged.pop(name)
             # At decay 0.999, an average held in 16 bits would never move.
             wide = torch.promote_types(parameter.dtype, torch.float32)
             self._averages[name] = parameter.detach().to(wide, copy=True)
@@ -87,7 +88,9 @@ class WeightAverage:
     @torch.no_grad()
     def _assign(self, values: Mapping[str, Tensor]) -> None:
         for name, value in values.items():
-            self._live[name].copy_(value)
+            self._parameters[name].copy_(value)
 
-    def _outdated(self) -> bool:
-        return self._left is not None and self._left != [torch_compat.version_of(p) for p in self._live.values()]
+    def _weights_were_replaced(self) -> bool:
+        return self._versions_at_finish is not None and self._versions_at_finish != [
+            torch_compat.version_of(p) for p in self._parameters.values()
+        ]

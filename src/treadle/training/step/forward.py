@@ -1,17 +1,18 @@
 """The forward pass: from a batch to a loss, and the count that the loss is a mean over."""
 
 import contextlib
+import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from treadle.core.errors import ConfigError
-from treadle.data.sources.transfer import transfer_to
+from treadle.data.sources.windows import Batch
 from treadle.training.step.losses import KnownLoss
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -38,25 +39,24 @@ class Output:
 
 LossFunction = Callable[[Any, Any], Tensor]
 StepFunction = Callable[[Any, Any], Tensor | Output]
+ForwardPass = Callable[[nn.Module, Batch], tuple[Output, float]]  # a `Forward`, or anything that wraps one
 
 
 class Forward:
-    """Moves a batch to the device, and runs a step function on it at a precision."""
+    """Runs the user's step function on a batch that is on the device, under autocast if the precision asks for it."""
 
     summed = False  # whether the loss is a sum over its count, and not a mean
 
     def __init__(self, function: Callable[[Any, Any], Any], device: torch.device, precision: str = "fp32") -> None:
         self.function = function
         self.device = device
-        self._dtype, self._moved = PRECISIONS[precision], transfer_to(device)
+        self._dtype = PRECISIONS[precision]
 
-    def __call__(self, model: nn.Module, batch: Any, examples: int) -> tuple[Output, float]:
-        """The step's output, and its count as a number."""
+    def __call__(self, model: nn.Module, batch: Batch) -> tuple[Output, float]:
+        """The output, and the count that its loss is a mean over."""
         try:
-            if self._dtype is None:
-                return self._forward(model, batch, examples)
-            with self.precision():
-                return self._forward(model, batch, examples)
+            with self.autocast():
+                output, count = self._run(model, batch)
         except ValueError as error:
             if "Expected more than 1 value per channel" not in str(error):
                 raise
@@ -68,32 +68,43 @@ class Forward:
             if "double" in str(error).lower():
                 error.add_note("NumPy's floats are 64 bits wide, and a model's 32. Convert with .astype('float32').")
             raise
+        return output, 0 if batch.is_stand_in else count
 
-    def precision(self) -> contextlib.AbstractContextManager[Any]:
-        """The context for a forward pass, and for nothing else."""
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """The context for a forward pass. A backward pass must run outside it."""
         return contextlib.nullcontext() if self._dtype is None else torch.autocast(self.device.type, self._dtype)
 
-    def predict(self, model: nn.Module, batch: Any, examples: int) -> Any:
-        """What the model makes of a batch."""
-        preds = self(model, batch, examples)[0].preds
-        if preds is None:
+    def predict(self, model: nn.Module, loaded: Batch) -> Any:
+        """The predictions for a batch that is not yet on the device."""
+        output, _ = self(model, loaded.to(self.device))
+        if output.preds is None:
             raise ConfigError(
                 "predict needs predictions, and the step function gave none. Return "
                 "treadle.Output(loss, preds=...) from it, or from an eval_step, where loss may be None."
             )
-        return preds
+        return output.preds
 
-    def _forward(self, model: nn.Module, batch: Any, examples: int) -> tuple[Output, float]:
-        output = self.function(model, self._moved(batch, self.device))
+    def calling(self, function: Callable[[Any, Any], Any]) -> Self:
+        """A copy that calls `function`, which is a wrapper round the user's own."""
+        clone = copy.copy(self)
+        clone.function = function
+        return clone
+
+    def for_trial(self) -> Self:
+        """A copy whose warnings do not count as given by this one."""
+        return copy.copy(self)
+
+    def _run(self, model: nn.Module, batch: Batch) -> tuple[Output, float]:
+        output = self.function(model, batch.data)
         if not isinstance(output, Output):
-            return Output(_checked_loss(output)), examples
+            return Output(_checked_loss(output)), batch.examples
         if output.loss is not None:
             _checked_loss(output.loss)
-        return output, examples if output.count is None else _checked_count(output.count)
+        return output, batch.examples if output.count is None else _checked_count(output.count)
 
 
 class LossForward(Forward):
-    """The usual step: a batch is `(inputs, targets)`, and the loss is `loss_fn(model(inputs), targets)`."""
+    """The usual forward pass: a batch is `(inputs, targets)`, and the loss is `loss_fn(model(inputs), targets)`."""
 
     def __init__(self, loss_fn: LossFunction, device: torch.device, precision: str = "fp32") -> None:
         check_function("loss_fn", loss_fn, "loss_fn(preds, targets)")
@@ -101,22 +112,42 @@ class LossForward(Forward):
         self.loss = KnownLoss(loss_fn)
         self.summed = self.loss.summed
 
-    def predict(self, model: nn.Module, batch: Any, examples: int) -> Any:
-        if isinstance(batch, list | tuple) and len(batch) in (1, 2):
-            batch = batch[0]
-        elif isinstance(batch, list | tuple):
-            raise _not_a_pair(batch)
-        with self.precision():
-            return model(self._moved(batch, self.device))
+    def predict(self, model: nn.Module, loaded: Batch) -> Any:
+        inputs = loaded.data
+        if isinstance(inputs, list | tuple):
+            if len(inputs) not in (1, 2):
+                raise _not_a_pair(inputs)
+            inputs = inputs[0]
+        with self.autocast():
+            return model(Batch(inputs, loaded.examples).to(self.device).data)
 
-    def _forward(self, model: nn.Module, batch: Any, examples: int) -> tuple[Output, float]:
-        if not isinstance(batch, (list, tuple)) or len(batch) != 2:
-            raise _not_a_pair(batch)
-        inputs, targets = self._moved(batch[0], self.device), self._moved(batch[1], self.device)
+    def for_trial(self) -> Self:
+        clone = copy.copy(self)
+        clone.loss = copy.copy(self.loss)
+        return clone
+
+    def _run(self, model: nn.Module, batch: Batch) -> tuple[Output, float]:
+        if not isinstance(batch.data, (list, tuple)) or len(batch.data) != 2:
+            raise _not_a_pair(batch.data)
+        inputs, targets = batch.data
         preds = model(inputs)
-        output = Output(_checked_loss(self.function(preds, targets)), None, preds, targets)
-        # From the targets as they were loaded: reading them on an accelerator would wait for it.
-        return output, self.loss.count(batch[1], examples)
+        loss = _checked_loss(self.function(preds, targets))
+        return Output(loss, None, preds, targets), self.loss.count(batch.loaded[1], batch.examples)
+
+
+def forward_for(
+    loss_fn: LossFunction | None, step: StepFunction | None, device: torch.device, precision: str, name: str = "step"
+) -> Forward:
+    """The forward pass for a Trainer's `loss_fn`, or for its argument `name`, which is a step function."""
+    if step is not None and loss_fn is None:
+        check_function(name, step, f"{name}(model, batch)")
+        return Forward(step, device, precision)
+    if loss_fn is not None and step is None:
+        return LossForward(loss_fn, device, precision)
+    raise ConfigError(
+        "give exactly one of loss_fn and step: loss_fn(preds, targets) for batches of "
+        "(inputs, targets), or step(model, batch) for anything else."
+    )
 
 
 def check_function(name: str, function: object, usage: str) -> None:

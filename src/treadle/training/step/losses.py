@@ -1,4 +1,4 @@
-"""What can be known of a `loss_fn`: above all, what it divides by."""
+"""Recognising torch's own losses, to know the count that each divides by: examples, elements or class weights."""
 
 import functools
 import inspect
@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from treadle.core import torch_compat
 from treadle.core.errors import ConfigError, warn
 
 _PADDING = -100  # torch's default ignore_index
@@ -29,7 +30,7 @@ _ELEMENTWISE = {
 
 
 class KnownLoss:
-    """A loss function, as far as it is one of torch's."""
+    """What is known of a `loss_fn`. One that is not torch's is taken to be a mean over the examples."""
 
     def __init__(self, loss_fn: Any) -> None:
         kind, self._settings = _recognise(loss_fn)
@@ -43,7 +44,8 @@ class KnownLoss:
         self.takes_logits = kind is F.binary_cross_entropy_with_logits
         self._by_class = kind in _BY_CLASS
         self._by_element = kind in _ELEMENTWISE and reduction in (None, "mean")
-        self._buffers = getattr(loss_fn, "_buffers", None)  # read each time, since `.to` replaces a weight
+        # Its class weights are looked up for each batch, since `.to` replaces them.
+        self._buffers = torch_compat.buffers_of(loss_fn) if isinstance(loss_fn, nn.Module) else None
         self._weights: tuple[Any, Any] = (None, None)
         self._warned = False
 
@@ -97,7 +99,7 @@ def settings_of(loss_fn: Any) -> dict[str, Any]:
     """The name and the arguments of one of torch's losses. Any other is code, which is not compared."""
     kind, settings = _recognise(loss_fn)
     if is_torchs_module(loss_fn):
-        name, settings = type(loss_fn).__name__, {**settings, **loss_fn._buffers}
+        name, settings = type(loss_fn).__name__, {**settings, **torch_compat.buffers_of(loss_fn)}
     elif kind in _BY_CLASS | _ELEMENTWISE and not isinstance(loss_fn, nn.Module):
         name = (_BY_CLASS | _ELEMENTWISE)[kind].__name__
     else:

@@ -1,4 +1,4 @@
-"""Count-weighted means of losses and logged terms, read off the device only when they are needed."""
+"""Count-weighted means of losses and logged values, which are read off the device only when they are needed."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -14,37 +14,37 @@ from treadle.training.step.forward import Output
 
 @dataclass(slots=True)
 class BatchMetrics:
-    """What one batch reported."""
+    """The loss and the logs of one batch."""
 
-    step: int
-    terms: dict[str, Any]  # numbers, or scalar tensors that are still on the device
+    values: dict[str, Any]  # numbers, or scalar tensors that are still on the device
     count: float
-    summed: bool
+    summed: bool  # whether the values are sums over the count, and not means
+    step: int
+    phase: str
 
 
-def reading_of(output: Output, count: float, summed: bool, step: int = 0) -> BatchMetrics:
-    """The loss and logs of an output, detached, and as numbers wherever that is free."""
-    terms = {} if output.loss is None else {"loss": _kept(output.loss)}
+def metrics_of(output: Output, count: float, summed: bool, step: int = 0, phase: str = "") -> BatchMetrics:
+    values = {} if output.loss is None else {"loss": _detached(output.loss)}
     if output.logs is not None:
         if not isinstance(output.logs, Mapping) or "loss" in output.logs:
             raise ConfigError('Output\'s logs must be a dict of means, with no entry named "loss".')
         for name, value in output.logs.items():
             try:
-                terms[name] = _kept(value) if isinstance(value, Tensor) else float(value)
+                values[name] = _detached(value) if isinstance(value, Tensor) else float(value)
             except (TypeError, ValueError, RuntimeError):
                 raise ConfigError(f'logs["{name}"] must be one number. Log its mean.') from None
-    return BatchMetrics(step, terms, count, summed)
+    return BatchMetrics(values, count, summed, step, phase)
 
 
-def read_off_device(readings: list[BatchMetrics]) -> None:
-    """Replace the tensors in `readings` by numbers, in one transfer."""
-    places = [(r.terms, name) for r in readings for name, value in r.terms.items() if type(value) is not float]
-    if places:
-        first = places[0][0][places[0][1]]
-        wide = torch.float32 if first.is_mps else torch.float64
-        values = torch.stack([terms[name].to(first.device, wide) for terms, name in places]).tolist()
-        for (terms, name), value in zip(places, values, strict=True):
-            terms[name] = value
+def read_off_device(metrics: Iterable[BatchMetrics]) -> None:
+    """Replace the tensors in `metrics` by numbers, in one transfer. This waits for the device."""
+    places = [(m.values, name) for m in metrics for name, value in m.values.items() if type(value) is not float]
+    tensors = [values[name] for values, name in places]
+    if tensors:
+        dtype = torch.float32 if tensors[0].is_mps else torch.float64
+        numbers = torch.stack([tensor.to(tensors[0].device, dtype) for tensor in tensors]).tolist()
+        for (values, name), number in zip(places, numbers, strict=True):
+            values[name] = number
 
 
 class Means:
@@ -53,25 +53,24 @@ class Means:
     def __init__(self, sums: Mapping[str, Iterable[float]] | None = None) -> None:
         self.sums = {name: list(pair) for name, pair in (sums or {}).items()}  # name: [total, count]
 
-    @classmethod
-    def of_all(cls, parts: Iterable["Means"]) -> "Means":
-        whole = cls()
-        for name, pair in (item for part in parts for item in part.sums.items()):
-            whole.sums[name] = [a + b for a, b in zip(whole.sums.get(name, (0.0, 0.0)), pair, strict=True)]
-        return whole
+    def add(self, metrics: Iterable[BatchMetrics]) -> None:
+        for batch in metrics:
+            for name, value in batch.values.items():
+                pair = self.sums.setdefault(f"{batch.phase}_{name}" if batch.phase else name, [0.0, 0.0])
+                if batch.count:  # the mean of nothing is NaN, which must not reach the total
+                    pair[0] += value if batch.summed else value * batch.count
+                    pair[1] += batch.count
 
-    def add(self, readings: Iterable[BatchMetrics]) -> None:
-        for reading in readings:
-            for name, value in reading.terms.items():
-                pair = self.sums.setdefault(name, [0.0, 0.0])
-                if reading.count:  # the mean of nothing is NaN, and must not spoil the rest
-                    pair[0] += value if reading.summed else value * reading.count
-                    pair[1] += reading.count
+    def merge(self, other: "Means") -> None:
+        for name, (total, count) in other.sums.items():
+            pair = self.sums.setdefault(name, [0.0, 0.0])
+            pair[0] += total
+            pair[1] += count
 
     def values(self) -> dict[str, float]:
         return {name: total / count if count else math.nan for name, (total, count) in self.sums.items()}
 
 
-def _kept(value: Tensor) -> float | Tensor:
-    """Reading a value on an accelerator waits for all the work before it, so that is put off."""
+def _detached(value: Tensor) -> float | Tensor:
+    """A number on the CPU. On an accelerator it stays a tensor, since reading it would wait for all queued work."""
     return float(value.item()) if value.is_cpu else value.detach().reshape(()).clone()

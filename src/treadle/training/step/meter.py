@@ -1,87 +1,121 @@
-"""What training has measured since the last log line, and since the last row of the history."""
+"""The training losses and the throughput since the last log line, and since the last row of the history."""
 
 import contextlib
-import itertools
-import operator
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from treadle.distributed.communicator import Communicator, SingleProcess
-from treadle.training.step.means import Means
-from treadle.training.step.train_step import TrainStep
+from treadle.distributed.communicator import Communicator
+from treadle.training.step.means import BatchMetrics, Means, read_off_device
+from treadle.training.step.nonfinite import loss_error
+from treadle.training.step.result import StepResult
+
+_MOST_UNREAD = 1000  # steps whose losses may wait on the device
 
 
 @dataclass
 class IntervalStats:
-    """The measurements of some steps in a row."""
+    """What was measured over some steps in a row."""
 
     means: Means = field(default_factory=Means)
     examples: int = 0
     seconds: float = 0.0
-    waited: float = 0.0
+    data_wait: float = 0.0  # seconds
 
-    def losses(self, columns: Iterable[str]) -> dict[str, float | None]:
-        return dict.fromkeys(columns) | {f"train_{name}": mean for name, mean in self.means.values().items()}
+    def add(self, metrics: Iterable[BatchMetrics], examples: int, seconds: float, data_wait: float) -> None:
+        self.means.add(metrics)
+        self.examples += examples
+        self.seconds += seconds
+        self.data_wait += data_wait
 
-    def pace(self) -> dict[str, float | None]:
+    def losses(self) -> dict[str, float]:
+        return {f"train_{name}": mean for name, mean in self.means.values().items()}
+
+    def throughput(self) -> dict[str, float | None]:
         if not (self.examples and self.seconds):
             return {"examples_per_s": None, "data_wait": None}
-        return {
-            "examples_per_s": self.examples / self.seconds,
-            "data_wait": min(self.waited / self.seconds, 1.0),
-        }
+        return {"examples_per_s": self.examples / self.seconds, "data_wait": min(self.data_wait / self.seconds, 1.0)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"means": self.means.sums, "examples": self.examples, "seconds": self.seconds, "waited": self.data_wait}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "IntervalStats":
+        return cls(Means(state["means"]), state["examples"], state["seconds"], state["waited"])
 
 
 class Meter:
-    """Two stretches, fed alike. The loop adds to `examples` and `waited`; the clock runs unless paused."""
+    """Collects the results of steps, without waiting for the device until `flush`.
 
-    def __init__(self, update: TrainStep, ranks: Communicator | None = None) -> None:
-        self._ranks = ranks or SingleProcess()
+    Attributes:
+        line, row: The stats since the last log line and the last row of the history, up to the last flush.
+    """
+
+    def __init__(self, communicator: Communicator) -> None:
+        self._communicator = communicator
         self.line, self.row = IntervalStats(), IntervalStats()
-        self.examples, self.waited = 0, 0.0
-        self._update, self._settled = update, IntervalStats()
+        self._total = IntervalStats()  # this rank's times in this call of `fit`
+        self._metrics: list[BatchMetrics] = []
+        self._examples, self._data_wait = 0, 0.0
+        self._is_paused = False
         self.start_clock()
 
     def start_clock(self) -> None:
         self._since = time.perf_counter()
 
-    def settle(self) -> None:
-        """Bring both stretches up to date. This waits for the device, whose time therefore counts."""
-        readings = self._update.take_readings()
-        seconds = time.perf_counter() - self._since
-        self._since += seconds
-        self._settled.seconds += seconds
-        self._settled.waited += self.waited
-        of_each, examples, waits, times = zip(
-            *self._ranks.all_gather_object((readings, self.examples, self.waited, seconds)), strict=True
-        )
-        # By step, so that sums round alike wherever the settling falls.
-        readings = sorted(itertools.chain.from_iterable(of_each), key=operator.attrgetter("step"))
-        for stretch in (self.line, self.row):
-            stretch.means.add(readings)
-            stretch.examples += sum(examples)
-            stretch.waited += max(waits)
-            stretch.seconds += max(times)
-        self.examples, self.waited = 0, 0.0
+    def after_step(self, result: StepResult) -> None:
+        self._metrics += result.metrics
+        self._examples += result.window.examples
+        self._data_wait += result.window.data_wait
+        if result.skip is None and result.window.step % _MOST_UNREAD == 0:
+            self.flush()
+
+    def flush(self) -> None:
+        """Bring `line` and `row` up to date, on all ranks. This waits for the device, and checks its losses."""
+        if self._is_paused:
+            return
+        own, self._metrics = self._metrics, []
+        read_off_device(own)
+        if not all(math.isfinite(batch.values["loss"]) for batch in own):
+            raise loss_error(own)
+        elapsed = time.perf_counter() - self._since
+        self._since += elapsed
+        self._total.add((), 0, elapsed, self._data_wait)
+        reports = self._communicator.all_gather_object((own, self._examples, elapsed, self._data_wait))
+        metrics_by_rank, examples, seconds, data_waits = zip(*reports, strict=True)
+        # In the order of the steps, so that the sums round alike however often this is called.
+        metrics = sorted((batch for of_rank in metrics_by_rank for batch in of_rank), key=lambda batch: batch.step)
+        for stats in (self.line, self.row):
+            stats.add(metrics, sum(examples), max(seconds), max(data_waits))
+        self._examples, self._data_wait = 0, 0.0
+
+    def take_line(self) -> IntervalStats:
+        line, self.line = self.line, IntervalStats()
+        return line
+
+    def take_row(self) -> IntervalStats:
+        row, self.row = self.row, IntervalStats()
+        return row
 
     def totals(self) -> tuple[float, float]:
-        """The seconds that this call of `fit` has trained, and has waited of them. It leaves the device alone."""
-        return self._settled.seconds + time.perf_counter() - self._since, self._settled.waited + self.waited
+        """The seconds that this call of `fit` has trained, and those of them that it has waited for data."""
+        return self._total.seconds + time.perf_counter() - self._since, self._total.data_wait + self._data_wait
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Keep validating and saving out of the training rate."""
-        self.settle()
+        """Flush, and stop the clock, so that validating and saving do not lower the reported throughput."""
+        self.flush()
+        was_paused, self._is_paused = self._is_paused, True
         try:
             yield
         finally:
+            self._is_paused = was_paused
             self.start_clock()
 
     def state_dict(self) -> dict[str, Any]:
-        stretches = {"line": self.line, "row": self.row}
-        return {name: vars(each) | {"means": each.means.sums} for name, each in stretches.items()}
+        return {"line": self.line.state_dict(), "row": self.row.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.line, self.row = (IntervalStats(**state[k] | {"means": Means(state[k]["means"])}) for k in ("line", "row"))
+        self.line, self.row = IntervalStats.from_state(state["line"]), IntervalStats.from_state(state["row"])

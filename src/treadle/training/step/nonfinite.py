@@ -1,14 +1,14 @@
 """Finding NaNs and infinities, and undoing what they did."""
 
-import itertools
+import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from treadle.core.errors import NonFiniteError
-from treadle.distributed.sharding import is_sharded, local
+from treadle.distributed.sharding import local
+from treadle.training.step.means import BatchMetrics
 
 _REMEDY = (
     "Look for NaNs in the data and for a log, root or division at zero; lower the learning rate, or set "
@@ -16,67 +16,65 @@ _REMEDY = (
 )
 
 
-def non_finite(what: str) -> NonFiniteError:
-    """The error for `what` having happened."""
+def non_finite_error(what: str) -> NonFiniteError:
+    """The error that says `what` has happened, with the remedies."""
     return NonFiniteError(f"{what}. No checkpoint holds this.\n{_REMEDY}")
 
 
-def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
-    """The norm of all gradients together, as `clip_grad_norm_` computes it, with sparse ones too."""
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    norm = nn.utils.get_total_norm(
-        [g.coalesce().values() if g.is_sparse else g for g in gradients if not is_sharded(g)]
-    )
-    if sharded := list(filter(is_sharded, gradients)):
-        spread: Any = nn.utils.get_total_norm(sharded)
-        return torch.hypot(whole := spread.full_tensor(), norm.to(whole))
-    return norm
-
-
-def clip(parameters: list[Tensor], most: float, norm: Tensor) -> None:
-    """Scale the gradients down to a norm of `most`. Torch takes sharded and whole ones only apart."""
-    for kind in {is_sharded(parameter) for parameter in parameters}:
-        nn.utils.clip_grads_with_norm_([p for p in parameters if is_sharded(p) is kind], most, norm)
+def loss_error(metrics: Iterable[BatchMetrics], parameters: Iterable[Tensor] = ()) -> NonFiniteError:
+    """The error for the first of these batches whose loss is not finite. `parameters` may show an earlier cause."""
+    batch = next(batch for batch in metrics if not math.isfinite(batch.values["loss"]))
+    what = f"the loss of step {batch.step} is {float(batch.values['loss'])}"
+    if batch.step > 1 and not all(local(parameter).isfinite().all() for parameter in parameters):
+        what += f", as a gradient at or just before step {batch.step - 1} left weights that are not finite"
+    return non_finite_error(what)
 
 
 class NonFiniteGuard:
-    """Watches the tensors of modules that are finite now. Others, such as masks, are so by design."""
+    """Watches the parameters and buffers of some modules. Those that start out non-finite, as masks do, are exempt."""
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._modules = modules
-        self._exempt = set(_non_finite(self._tensors(parameters=True)))
-        self._kept: list[tuple[nn.Module, str, Tensor]] = []
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._modules = list(modules)
+        self._exempt = set(_non_finite(self._tensors()))
+        self._saved_buffers: list[tuple[nn.Module, str, Tensor]] = []
 
-    def first_non_finite(self, *, parameters: bool = True) -> str | None:
-        """The name of a tensor that is no longer finite."""
-        spoilt = _non_finite(self._tensors(parameters))
-        return next((name for name in spoilt if name not in self._exempt), None)
+    def check_weights(self, step: int) -> None:
+        """Raise if a parameter or a buffer is no longer finite, which a finite loss does not rule out."""
+        for name in _non_finite(self._tensors()):
+            if name not in self._exempt:
+                raise non_finite_error(f'"{name}" is not finite after step {step}, though the loss was')
 
-    def keep_buffers(self) -> None:
-        """Remember the buffers: a forward pass updates BatchNorm's before anyone sees the loss."""
-        self._kept = [
-            (part, name, buffer.clone())
-            for module in self._modules
-            for part in module.modules()
-            for name, buffer in part.named_buffers(recurse=False)
+    def buffers_are_finite(self) -> bool:
+        buffers = (pair for module in self._modules for pair in module.named_buffers())
+        return self._exempt.issuperset(_non_finite(buffers))
+
+    def save_buffers(self) -> None:
+        """Copy the buffers before a step, since a forward pass updates BatchNorm's before its loss is known."""
+        self._saved_buffers = [
+            (module, name, buffer.clone())
+            for root in self._modules
+            for module in root.modules()
+            for name, buffer in module.named_buffers(recurse=False)
             if not nn.parameter.is_lazy(buffer)
         ]
 
+    @torch.no_grad()
     def restore_buffers(self) -> None:
-        """Put back what `keep_buffers` remembered."""
-        with torch.no_grad():
-            for part, name, kept in self._kept:
-                if (live := getattr(part, name)) is not None and live.shape == kept.shape:
-                    live.copy_(kept)
-                else:
-                    setattr(part, name, kept)
+        for module, name, saved in self._saved_buffers:
+            live = getattr(module, name)
+            if live is not None and live.shape == saved.shape:
+                live.copy_(saved)
+            else:
+                setattr(module, name, saved)
 
-    def _tensors(self, parameters: bool) -> Iterator[tuple[str, Tensor]]:
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         for module in self._modules:
-            yield from itertools.chain(module.named_parameters() if parameters else (), module.named_buffers())
+            yield from module.named_parameters()
+            yield from module.named_buffers()
 
 
 def _non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
+    """The names of the tensors that hold a NaN or an infinity."""
     tensors = [
         (name, local(tensor).detach())
         for name, tensor in named
@@ -90,6 +88,6 @@ def _non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
         return []
     device = tensors[0][1].device
     # A sum is the quickest way to see a NaN or an infinity, but may overflow by itself. The extremes settle that.
-    finite = torch.stack([tensor.sum().isfinite().to(device) for _, tensor in tensors]).tolist()
-    suspects = [pair for pair, sound in zip(tensors, finite, strict=True) if not sound]
+    finite_sums = torch.stack([tensor.sum().isfinite().to(device) for _, tensor in tensors]).tolist()
+    suspects = [pair for pair, is_finite in zip(tensors, finite_sums, strict=True) if not is_finite]
     return [name for name, tensor in suspects if not torch.stack(tensor.aminmax()).isfinite().all()]

@@ -30,15 +30,15 @@ def check_optimizer(optimizer: object, modules: Collection[nn.Module], precision
             "step, which Treadle does not give. Use a first-order optimizer."
         )
     parameters = parameters_of(optimizer)
-    _refuse_outdated(optimizer, modules)
-    if len(_strangers(optimizer, modules)) == len(parameters):
+    _refuse_unsharded(optimizer, modules)
+    if len(_foreign_parameters(optimizer, modules)) == len(parameters):
         raise ConfigError("optimizer has none of this model's parameters. Build it from model.parameters().")
     if precision == "fp16" and any(p.dtype == torch.float16 and p.requires_grad for p in parameters):
         raise ConfigError('precision="fp16" keeps the weights in float32. Leave out model.half().')
 
 
-def refuse_mixtures(optimizer: Optimizer, *, is_scaled: bool) -> None:
-    """Torch's kernels for many tensors take sharded ones or whole ones."""
+def refuse_mixed_sharding(optimizer: Optimizer, *, is_scaled: bool) -> None:
+    """Refuse sharded and whole parameters where one fused or foreach kernel would get both, which torch cannot do."""
     groups = [each for each in optimizer.param_groups if each["params"] and (each.get("fused") or _is_foreach(each))]
     for parameters in [parameters_of(optimizer)] if is_scaled else [group["params"] for group in groups]:
         if len({is_sharded(parameter) for parameter in parameters if parameter.requires_grad}) > 1:
@@ -49,15 +49,16 @@ def refuse_mixtures(optimizer: Optimizer, *, is_scaled: bool) -> None:
 
 
 def _is_foreach(group: Mapping[str, Any]) -> bool:
-    return bool(group.get("foreach", False) or (group.get("foreach", False) is None and not group["params"][0].is_cpu))
+    foreach = group.get("foreach", False)
+    return not group["params"][0].is_cpu if foreach is None else bool(foreach)
 
 
 def refuse_foreign_parameters(optimizer: Optimizer, modules: Collection[nn.Module]) -> None:
     """Refuse an optimizer that trains something which no checkpoint or best model would hold."""
-    _refuse_outdated(optimizer, modules)
-    if strangers := _strangers(optimizer, modules):
+    _refuse_unsharded(optimizer, modules)
+    if foreign := _foreign_parameters(optimizer, modules):
         raise ConfigError(
-            f"optimizer has parameters that belong to neither the model nor loss_fn ({len(strangers)} of them), so "
+            f"optimizer has parameters that belong to neither the model nor loss_fn ({len(foreign)} of them), so "
             "no checkpoint would hold them. Make them part of the model, and build the optimizer after that."
         )
 
@@ -66,17 +67,17 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def copy_of(optimizer: Optimizer, *, with_state: bool = True) -> Optimizer:
-    """A second optimizer for the same parameters. `deepcopy` would drop its hooks and a subclass's attributes."""
-    twin, own = object.__new__(type(optimizer)), vars(optimizer)
+def clone_optimizer(optimizer: Optimizer, *, with_state: bool = True) -> Optimizer:
+    """A second optimizer for the same parameters. A `deepcopy` would lose its hooks and a subclass's attributes."""
+    clone, own = object.__new__(type(optimizer)), vars(optimizer)
     shared: dict[int, Any] = {id(parameter): parameter for parameter in parameters_of(optimizer)}
     shared |= {id(value): value for name, value in own.items() if "hooks" in name or isinstance(value, nn.Module)}
-    shared |= {id(optimizer): twin} | ({} if with_state else {id(optimizer.state): defaultdict(dict)})
+    shared |= {id(optimizer): clone} | ({} if with_state else {id(optimizer.state): defaultdict(dict)})
     for name in own.keys() - {"step"}:  # a scheduler's patch, which calls the original
-        vars(twin)[name] = own[name]
+        vars(clone)[name] = own[name]
         with contextlib.suppress(TypeError):  # a process group, a lock
-            vars(twin)[name] = copy.deepcopy(own[name], shared)
-    return twin
+            vars(clone)[name] = copy.deepcopy(own[name], shared)
+    return clone
 
 
 def group_names(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> list[list[str | None]]:
@@ -98,18 +99,18 @@ def load_optimizer(optimizer: Optimizer, state: dict[str, Any], *, keep_dtypes: 
             live = optimizer.state[parameter].get(name)
             if isinstance(saved, Tensor) and isinstance(live, Tensor) and live.dtype != saved.dtype and name != "step":
                 optimizer.state[parameter][name] = saved.to(live.device)
-    fit_state(optimizer)
+    align_state(optimizer)
 
 
-def fit_state(optimizer: Optimizer) -> None:
+def align_state(optimizer: Optimizer) -> None:
     """Give optimizer state its parameter's device and strides. Fused kernels assume both, silently."""
-    if any(state[name].device != parameter.device for parameter, state, name in _misfits(optimizer)):
+    if any(state[name].device != parameter.device for parameter, state, name in _misaligned(optimizer)):
         optimizer.load_state_dict(optimizer.state_dict())  # torch knows which counters stay on the CPU
-    for parameter, state, name in _misfits(optimizer):
+    for parameter, state, name in _misaligned(optimizer):
         state[name] = torch.empty_like(parameter, dtype=state[name].dtype).copy_(state[name])
 
 
-def _misfits(optimizer: Optimizer) -> list[tuple[Tensor, dict[str, Any], str]]:
+def _misaligned(optimizer: Optimizer) -> list[tuple[Tensor, dict[str, Any], str]]:
     return [
         (parameter, state, name)
         for parameter, state in optimizer.state.items()
@@ -120,17 +121,18 @@ def _misfits(optimizer: Optimizer) -> list[tuple[Tensor, dict[str, Any], str]]:
     ]
 
 
-def _refuse_outdated(optimizer: Optimizer, modules: Collection[nn.Module]) -> None:
+def _refuse_unsharded(optimizer: Optimizer, modules: Collection[nn.Module]) -> None:
+    """Refuse an optimizer that still has the parameters which `fully_shard` has replaced."""
     if any(map(sharded_parts, modules)):
         for module in modules:
             reshard(module)
-        if _strangers(optimizer, modules):
+        if _foreign_parameters(optimizer, modules):
             raise ConfigError(
                 "optimizer was built before fully_shard, which replaced the parameters, so it would update nothing. "
                 "Shard the model first, then build the optimizer."
             )
 
 
-def _strangers(optimizer: Optimizer, modules: Collection[nn.Module]) -> list[Tensor]:
+def _foreign_parameters(optimizer: Optimizer, modules: Collection[nn.Module]) -> list[Tensor]:
     known = {id(parameter) for module in modules for parameter in module.parameters()}
     return [parameter for parameter in parameters_of(optimizer) if id(parameter) not in known]

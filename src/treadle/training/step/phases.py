@@ -1,18 +1,23 @@
-"""Several optimizers: a step is then their updates, one after the other, on the same batches."""
+"""Several optimizers, as a GAN has. A step is then their updates, one after the other, on the same batches."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NoReturn
 
 import torch
 
 from treadle.core.errors import ConfigError, whole_number
-from treadle.data.readers.fetch import Counted
+from treadle.data.sources.windows import Window
+from treadle.training.step.ema import WeightAverage
 from treadle.training.step.forward import StepFunction
-from treadle.training.step.means import BatchMetrics
-from treadle.training.step.nonfinite import non_finite
-from treadle.training.step.train_step import MOST_IDLE, Key, Skip, TrainStep
+from treadle.training.step.nonfinite import non_finite_error
+from treadle.training.step.optimizers import parameters_of
+from treadle.training.step.phase_state import PhaseState
+from treadle.training.step.result import MOST_IDLE, Skip, StepResult
+from treadle.training.step.train_step import TrainStep
 
 
 @dataclass(frozen=True)
@@ -57,43 +62,44 @@ def no_eval_step(model: Any, batch: Any) -> NoReturn:
     raise ConfigError("with phases, say how to evaluate: give the Trainer an eval_step(model, batch).")
 
 
-class Phases(TrainStep):
-    """It counts as a step if any phase that is due makes its update."""
+class PhasedStep:
+    """Runs the `TrainStep` of each phase that is due. It counts as a step if any of them makes its update."""
 
-    def __init__(self, phases: Sequence[Phase], parts: list[TrainStep]) -> None:
-        first = parts[0]
-        options: dict[str, Any] = {"scaler": first.scaler, "skip_nonfinite": first.skip_nonfinite}
-        super().__init__(first.model, first.optimizer, first.objective, **options)
-        self.parts = parts
-        self._idle = dict.fromkeys(parts, 0)
-        for place, (phase, part) in enumerate(zip(phases, parts, strict=True)):
-            part.name, part.every, part.place = phase.name, phase.every, place
-            part.others = [other.optimizer for other in parts if other is not part]
+    def __init__(self, steps: Sequence[TrainStep], average: WeightAverage | None) -> None:
+        self._steps, self._average = steps, average
+        self._phases = [step.phase for step in steps]
+        self._non_finite_in_a_row = Counter[str]()
 
-    def __call__(self, window: Sequence[Counted], step: int, key: Key | None = None) -> Skip | None:
-        skips = []
-        for part in (part for part in self.parts if step % part.every == 0):
-            part.watch = self.watch
-            with part.others_resting():
-                skips.append(skip := part(window, step, key))
-            self._idle[part] = self._idle[part] + 1 if skip is Skip.NON_FINITE else 0
-            if self._idle[part] >= MOST_IDLE:
-                raise non_finite(f'the phase "{part.name}" met a NaN or an infinity {MOST_IDLE} times in a row')
-        if None not in skips:
-            return skips[0]
-        self.lr, self.left_out = self.parts[0].lr, next((s for s in skips if s not in (None, Skip.EMPTY)), None)
-        if self.average is not None:
-            self.average.update()
-        return None
+    def __call__(self, window: Window) -> StepResult:
+        results = [self._run(step, window) for step in self._steps if window.info.step % step.phase.every == 0]
+        metrics = [batch for result in results for batch in result.metrics]
+        if all(result.skip for result in results):
+            return StepResult(window.info, metrics, results[0].skip)
+        if self._average is not None:
+            self._average.update()
+        phase_skip = next((result.dropped_for for result in results if result.dropped_for), None)
+        return StepResult(window.info, metrics, phase_skip=phase_skip)
 
-    def take_readings(self) -> list[BatchMetrics]:
-        readings = []
-        for part in self.parts:
-            for reading in part.take_readings():
-                reading.terms = {f"{part.name}_{name}": value for name, value in reading.terms.items()}
-                readings.append(reading)
-        return readings
+    def _run(self, step: TrainStep, window: Window) -> StepResult:
+        with other_phases_frozen(step.phase, self._phases):
+            result = step(window)
+        name, in_a_row = step.phase.name, self._non_finite_in_a_row
+        in_a_row[name] = in_a_row[name] + 1 if result.skip is Skip.NON_FINITE else 0
+        if in_a_row[name] >= MOST_IDLE:
+            raise non_finite_error(f'the phase "{name}" met a NaN or an infinity {MOST_IDLE} times in a row')
+        return result
 
-    def forget_readings(self) -> None:
-        for part in self.parts:
-            part.forget_readings()
+
+@contextlib.contextmanager
+def other_phases_frozen(phase: PhaseState, phases: Iterable[PhaseState]) -> Iterator[None]:
+    """A context in which the parameters that only other phases train get no gradient."""
+    own = {id(parameter) for parameter in parameters_of(phase.optimizer)}
+    others = [p for other in phases if other.index != phase.index for p in parameters_of(other.optimizer)]
+    frozen = [parameter for parameter in others if parameter.requires_grad and id(parameter) not in own]
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(True)

@@ -31,7 +31,7 @@ class Schedule:
         self.ticks = 0
 
     def tick(self, unit: Unit, *score: float) -> None:
-        """A step, an epoch or a validation is over."""
+        """Step the scheduler, if it counts in `unit`. A tick is one such call of its `step`."""
         if unit == self.unit:
             self.scheduler.step(*score)
             self.ticks += 1

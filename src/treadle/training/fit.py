@@ -1,0 +1,149 @@
+"""One call of `fit`: the hooks that run between steps, and what is done before the first and after the last."""
+
+import contextlib
+import time
+
+from treadle.data.sources.windows import WindowSource
+from treadle.runs.logger import Loggers, Start
+from treadle.runs.progress import Progress
+from treadle.runs.signals import Interrupted, Signals
+from treadle.runs.usage import Usage
+from treadle.training.checkpointing.checkpointer import Checkpointer
+from treadle.training.checkpointing.run_state import RunState
+from treadle.training.evaluation.evaluator import Evaluator
+from treadle.training.hooks.best_model import KeepBestModel
+from treadle.training.hooks.callbacks import CallbackRunner, Callbacks
+from treadle.training.hooks.data_wait import WarnOfDataWait
+from treadle.training.hooks.logs import WriteLog
+from treadle.training.hooks.progress import ShowProgress
+from treadle.training.hooks.records import Records
+from treadle.training.hooks.saving import SaveCheckpoints
+from treadle.training.hooks.schedulers import StepSchedulers
+from treadle.training.hooks.skips import WatchSkips
+from treadle.training.hooks.stop_requests import StopRequests
+from treadle.training.hooks.validation import Validate, ValidationListener
+from treadle.training.hooks.validator import Validator
+from treadle.training.loop import Hook, train, training_steps
+from treadle.training.step.result import Step
+
+
+class Fit:
+    """Trains a run from its position, after any checkpoint has been loaded.
+
+    Attributes:
+        hooks: What runs after each step, in order. A new hook goes in this list.
+    """
+
+    def __init__(
+        self,
+        run: RunState,
+        callbacks: Callbacks,
+        evaluator: Evaluator,
+        checkpointer: Checkpointer,
+        progress: Progress,
+        signals: Signals,
+    ) -> None:
+        state, config, communicator = run.state, run.config, run.communicator
+        position, meter, history = run.position, run.meter, run.history
+        records, usage = Records(position, state), Usage(state.device)
+        self._run, self._checkpointer, self._records = run, checkpointer, records
+        self.requests = StopRequests(signals, communicator, checkpointer.is_overdue)
+        self._trackers = Loggers(callbacks.loggers if communicator.rank == 0 else [])
+        self._callbacks = CallbackRunner(callbacks, state.model, records, communicator, run.seeds.of_steps)
+        self._saving = SaveCheckpoints(checkpointer, history, self.requests, every=config.save_steps)
+        self._best = KeepBestModel(run.best, state)
+        is_live = state.device.type == "cpu" and communicator.world_size == 1
+        self._progress = ShowProgress(progress, position, meter, records, run.best, config.run_dir, is_live=is_live)
+
+        schedulers = StepSchedulers(state.phases, config.monitor)
+        outputs = [checkpointer.log, self._progress.after_log, self._trackers.send]
+        log = WriteLog(position, meter, records, usage, outputs, self._callbacks, every=config.log_every)
+        validator = Validator(
+            evaluator,
+            state,
+            config,
+            run.seeds,
+            run.guard,
+            between_batches=self._between_validation_batches,
+            on_failure=self._saving.save_before_failing,
+        )
+        after_validation: list[ValidationListener] = [self._best, schedulers, self._progress, log, self._callbacks]
+        validation = Validate(
+            validator, position, history, meter, records, after_validation, config.validate_every, self._is_ending
+        )
+        self.hooks: list[Hook] = [
+            meter,
+            WatchSkips(position, run.length.window_size),
+            schedulers,
+            self._callbacks,
+            validation,
+            log,
+            self._saving,
+            self._progress,
+        ]
+        if communicator.rank == 0:
+            self.hooks.append(WarnOfDataWait(meter, usage, run.length, history, state.accumulate))
+
+    def train(self, train_step: Step) -> None:
+        run, config = self._run, self._run.config
+        first_step, began = run.position.step, time.perf_counter()
+        status = "failed"
+        try:
+            with self._progress.displayed(run.length), contextlib.suppress(Interrupted):
+                self._trackers.begin(Start(config.run_dir, config.config, first_step))
+                self._callbacks.call("on_start", self._records.position())
+                run.meter.start_clock()
+                steps = training_steps(train_step, self._window_source(), run.position, config.budget)
+                train(steps, self.hooks, self._should_stop)
+            status = self._finish(run.position.step - first_step, time.perf_counter() - began)
+            self._callbacks.call("on_end", self._records.position() | {"status": status})
+        finally:
+            self._trackers.close(status)
+            config.train.close()
+
+    def _window_source(self) -> WindowSource:
+        run = self._run
+        return WindowSource(
+            run.config.train,
+            run.state.device,
+            size=run.length.window_size,
+            accumulate=run.state.accumulate,
+            data_seed=run.seeds.of_training_data,
+            step_seed=run.seeds.of_steps,
+            on_failure=self._on_loading_failure,
+        )
+
+    def _should_stop(self) -> bool:
+        return self.requests.is_stopping or self.requests.signal is not None or self._run.stopped_early
+
+    def _is_ending(self) -> bool:
+        """Whether the run ends for good. With a directory a stop is a pause, which must leave no trace in the run."""
+        return self._run.is_over or (not self._checkpointer.can_resume and self.requests.is_stopping)
+
+    def _between_validation_batches(self) -> None:
+        self.requests.raise_if_signalled()
+        self._progress.while_validating()
+
+    def _on_loading_failure(self) -> None:
+        # On several ranks the others are in the middle of the step, and cannot take part in a save.
+        if self._run.config.train.survives_failure and self._run.communicator.world_size == 1:
+            self._saving.save_before_failing()
+
+    def _finish(self, steps: int, seconds: float) -> str:
+        """Save, leave the model with its best weights, and return how the run ended."""
+        run = self._run
+        run.meter.flush()
+        run.broadcast_buffers()
+        self._checkpointer.save()
+        self._checkpointer.wait()
+        if self.requests.signal is not None:
+            status = "interrupted"
+            self.requests.exit_by_signal()
+            self._progress.say_interrupted()
+        else:
+            status = "stopped early" if run.stopped_early else "finished" if run.is_over else "stopped"
+            self._best.restore()
+            if steps:
+                self._progress.summarize(status, seconds)
+        self._checkpointer.finish(status)
+        return status
