@@ -15,7 +15,7 @@ from torch import nn
 import treadle
 from treadle.runs.usage import Usage
 from treadle.training.hooks.data_wait import WarnOfDataWait
-from treadle.training.mistakes.first_batch import InspectFirstBatch
+from treadle.training.mistakes.inspector import InspectFirstBatch
 
 SHARES, BATCH_SIZE, ROUNDS = (0.05, 0.2, 0.4, 0.6, 0.8, 0.95), 256, 3
 

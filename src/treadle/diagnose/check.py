@@ -16,8 +16,7 @@ from treadle.diagnose.trial import Trial, trial_of
 from treadle.training.job import Job
 from treadle.training.mistakes.finding import Finding
 from treadle.training.mistakes.loaders import loader_findings
-from treadle.training.mistakes.rates import rate_findings
-from treadle.training.mistakes.schedule_length import short_schedule
+from treadle.training.mistakes.rates import rate_findings, short_schedule
 
 CODES = (  # causes before their effects
     *("nonfinite-input", "label-range", "shape-broadcast", "softmax-twice", "input-scale", "batch-of-one"),

@@ -20,20 +20,17 @@ from treadle.data.readers.resources import kept, parts_of, resources_of
 from treadle.data.sources.windows import Batch, Window, WindowInfo
 from treadle.diagnose.snapshot import Snapshot, data_kept, modules_kept
 from treadle.distributed.communicator import SingleProcess
-from treadle.training.config import FitConfig
+from treadle.training.config import FitConfig, check_monitor
 from treadle.training.engine import Engine
 from treadle.training.job import Job
 from treadle.training.mistakes.inspector import StepInspector
-from treadle.training.mistakes.monitor import check_monitor
 from treadle.training.mistakes.rates import coming_rates
 from treadle.training.position import Position, RunLength
 from treadle.training.step.ema import WeightAverage
 from treadle.training.step.forward import Forward, ForwardPass, Output
-from treadle.training.step.means import Means, read_off_device
 from treadle.training.step.optimizers import clone_optimizer
-from treadle.training.step.phase_state import PhaseState
-from treadle.training.step.phases import other_phases_frozen
-from treadle.training.step.result import Skip, StepResult
+from treadle.training.step.phases import PhaseState, other_phases_frozen
+from treadle.training.step.result import Means, Skip, StepResult, read_off_device
 from treadle.training.step.train_step import TrainStep
 from treadle.training.trainer import Trainer, engine_of
 

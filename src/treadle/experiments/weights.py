@@ -12,7 +12,7 @@ from treadle.runs.checkpoint import DamagedFile, read_checkpoint
 from treadle.runs.directory import RunDirectory
 from treadle.runs.files import replacing
 from treadle.runs.stored import read_run
-from treadle.training.weights import load_bare_state
+from treadle.training.state import load_bare_state
 
 M = TypeVar("M", bound=nn.Module)
 Which = Literal["best", "last"] | None

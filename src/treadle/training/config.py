@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,11 @@ from treadle.data.sources.shard import shard_source
 from treadle.data.sources.source import BatchSource, source_for
 from treadle.distributed.communicator import Communicator
 from treadle.runs.experiment import plain
-from treadle.training.evaluation.best import Best
+from treadle.training.evaluation.best import Best, unknown_monitor
+from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.position import Budget
+from treadle.training.step.forward import LossForward
+from treadle.training.step.phases import PhaseState, loss_columns, no_eval_step, schedules_of
 
 _DURATION = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?)\s*")
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
@@ -102,3 +105,33 @@ def _save_interval(value: object) -> tuple[int | None, float]:
     if match := _DURATION.fullmatch(value.lower()):
         return None, float(match[1]) * _SECONDS[match[2][0]]
     raise ConfigError(f'save_every must be a number of steps, or a duration: "30s", "10min", "2h". It is {value!r}.')
+
+
+def check_monitor(config: FitConfig, phases: Sequence[PhaseState], evaluator: Evaluator) -> None:
+    """Refuse, before training, a monitored column that the first validation is sure to lack."""
+    if config.valid and evaluator.forward.function is no_eval_step:
+        no_eval_step(None, None)  # raises
+    for schedule in schedules_of(phases, "validation"):
+        _check_plateau(schedule.scheduler.mode, config)
+    if config.best is None:
+        return
+    known = loss_columns(phases) + [prefix + name for prefix in config.valid for name in ["loss", *evaluator.metrics]]
+    # Some columns are known only by how they begin: a metric may give a dict, and a step function may log anything.
+    beginnings = [f"{prefix}{name}_" for prefix in config.valid for name in evaluator.metrics]
+    if not isinstance(evaluator.forward, LossForward):
+        beginnings += config.valid
+    if not isinstance(phases[0].forward, LossForward):
+        beginnings.append("train_")
+    if config.monitor not in known and not config.monitor.startswith(tuple(beginnings)):
+        raise unknown_monitor(config.monitor, known)
+
+
+def _check_plateau(plateau_mode: str, config: FitConfig) -> None:
+    if not config.valid:
+        raise ConfigError("scheduler: ReduceLROnPlateau follows a validation score. Pass valid to fit.")
+    mode = (config.best and config.best.mode) or "min"
+    if plateau_mode != mode:
+        raise ConfigError(
+            f'scheduler has mode="{plateau_mode}", but follows "{config.monitor}", whose mode is "{mode}". '
+            "Make them agree, or choose what both follow with best=Best(monitor, mode)."
+        )

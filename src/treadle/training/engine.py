@@ -22,19 +22,17 @@ from treadle.runs.signals import Signals
 from treadle.training.checkpointing.checkpointer import checkpointer_for
 from treadle.training.checkpointing.run_state import RunState
 from treadle.training.checkpointing.signature import settings_remembered
-from treadle.training.config import FitConfig
+from treadle.training.config import FitConfig, check_monitor
 from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.fit import Fit
 from treadle.training.hooks.callbacks import Callbacks
-from treadle.training.mistakes.first_batch import InspectFirstBatch
-from treadle.training.mistakes.monitor import check_monitor
+from treadle.training.mistakes.inspector import InspectFirstBatch
 from treadle.training.state import TrainState
 from treadle.training.step.all_reduce import AllReduce, LockstepReduce
 from treadle.training.step.buckets import GradientBuckets
 from treadle.training.step.forward import Forward, ForwardPass, StepFunction, forward_for
 from treadle.training.step.memory import with_memory_advice
-from treadle.training.step.phase_state import PhaseState
-from treadle.training.step.phases import PhasedStep, no_eval_step
+from treadle.training.step.phases import PhasedStep, PhaseState, no_eval_step
 from treadle.training.step.reducer import GradientReducer
 from treadle.training.step.result import Step
 from treadle.training.step.train_step import TrainStep
@@ -70,7 +68,7 @@ class Engine:
         if self.running is not None:
             raise ConfigError("fit is already running on this Trainer. Call it again once it has returned.")
         with Signals() as signals, preserved_generators(), self._on_all_ranks():
-            run = self.new_run(FitConfig(train, valid, self.communicator, **options))
+            run = self._new_run(FitConfig(train, valid, self.communicator, **options))
             checkpointer = checkpointer_for(run)
             progress = progress_for(self._shows_progress, self.communicator.rank)
             with (
@@ -83,8 +81,7 @@ class Engine:
                 self.running.train(self._train_step(run))
         return run.history
 
-    def new_run(self, config: FitConfig) -> RunState:
-        """The state of a run at step 0."""
+    def _new_run(self, config: FitConfig) -> RunState:
         if self._declared_seed is None and (declared_since := declared_seed()) is not None:
             self.seed = self._declared_seed = declared_since
         check_monitor(config, self.state.phases, self.evaluator)
@@ -108,8 +105,8 @@ class Engine:
     def _train_step(self, run: RunState) -> Step:
         """A `TrainStep` for each optimizer, joined into the one step that the loop calls."""
         state = self.state
-        steps = [
-            TrainStep(
+        steps = {
+            phase: TrainStep(
                 state.model if self.communicator.world_size == 1 else without_ddp(state.model),
                 phase,
                 forward=self._wrap_forward(self._forward(phase, run)),
@@ -118,8 +115,9 @@ class Engine:
                 guard=run.guard if state.skips_nonfinite else None,
             )
             for phase in state.phases
-        ]
-        return with_memory_advice(PhasedStep(steps, state.average) if state.has_phases else steps[0], state.accumulate)
+        }
+        step = PhasedStep(steps, state.average) if state.has_phases else steps[state.phases[0]]
+        return with_memory_advice(step, state.accumulate)
 
     def _forward(self, phase: PhaseState, run: RunState) -> ForwardPass:
         if run.position.step == 0 and phase.index == 0 and self.communicator.rank == 0:

@@ -4,6 +4,7 @@ import contextlib
 import time
 
 from treadle.data.sources.windows import WindowSource
+from treadle.distributed.models import broadcast_buffers
 from treadle.runs.logger import Loggers, Start
 from treadle.runs.progress import Progress
 from treadle.runs.signals import Interrupted, Signals
@@ -11,7 +12,6 @@ from treadle.runs.usage import Usage
 from treadle.training.checkpointing.checkpointer import Checkpointer
 from treadle.training.checkpointing.run_state import RunState
 from treadle.training.evaluation.evaluator import Evaluator
-from treadle.training.hooks.best_model import KeepBestModel
 from treadle.training.hooks.callbacks import CallbackRunner, Callbacks
 from treadle.training.hooks.data_wait import WarnOfDataWait
 from treadle.training.hooks.logs import WriteLog
@@ -21,8 +21,7 @@ from treadle.training.hooks.saving import SaveCheckpoints
 from treadle.training.hooks.schedulers import StepSchedulers
 from treadle.training.hooks.skips import WatchSkips
 from treadle.training.hooks.stop_requests import StopRequests
-from treadle.training.hooks.validation import Validate, ValidationListener
-from treadle.training.hooks.validator import Validator
+from treadle.training.hooks.validation import Validate, Validator
 from treadle.training.loop import Hook, train, training_steps
 from treadle.training.step.result import Step
 
@@ -51,25 +50,23 @@ class Fit:
         self._trackers = Loggers(callbacks.loggers if communicator.rank == 0 else [])
         self._callbacks = CallbackRunner(callbacks, state.model, records, communicator, run.seeds.of_steps)
         self._saving = SaveCheckpoints(checkpointer, history, self.requests, every=config.save_steps)
-        self._best = KeepBestModel(run.best, state)
         is_live = state.device.type == "cpu" and communicator.world_size == 1
-        self._progress = ShowProgress(progress, position, meter, records, run.best, config.run_dir, is_live=is_live)
+        self._progress = ShowProgress(progress, position, meter, records, config.run_dir, is_live)
 
         schedulers = StepSchedulers(state.phases, config.monitor)
         outputs = [checkpointer.log, self._progress.after_log, self._trackers.send]
         log = WriteLog(position, meter, records, usage, outputs, self._callbacks, every=config.log_every)
         validator = Validator(
-            evaluator,
-            state,
-            config,
-            run.seeds,
-            run.guard,
-            between_batches=self._between_validation_batches,
-            on_failure=self._saving.save_before_failing,
+            evaluator, state, config, run.seeds, run.guard, self._while_validating, self._saving.save_before_failing
         )
-        after_validation: list[ValidationListener] = [self._best, schedulers, self._progress, log, self._callbacks]
+        after_validation = [
+            schedulers.after_validation,
+            self._progress.after_validation,
+            log.after_validation,
+            self._callbacks.after_validation,
+        ]
         validation = Validate(
-            validator, position, history, meter, records, after_validation, config.validate_every, self._is_ending
+            validator, config, position, history, meter, records, run.best, after_validation, self._is_ending
         )
         self.hooks: list[Hook] = [
             meter,
@@ -120,7 +117,7 @@ class Fit:
         """Whether the run ends for good. With a directory a stop is a pause, which must leave no trace in the run."""
         return self._run.is_over or (not self._checkpointer.can_resume and self.requests.is_stopping)
 
-    def _between_validation_batches(self) -> None:
+    def _while_validating(self) -> None:
         self.requests.raise_if_signalled()
         self._progress.while_validating()
 
@@ -133,7 +130,7 @@ class Fit:
         """Save, leave the model with its best weights, and return how the run ended."""
         run = self._run
         run.meter.flush()
-        run.broadcast_buffers()
+        broadcast_buffers(run.state.modules.values(), run.communicator)
         self._checkpointer.save()
         self._checkpointer.wait()
         if self.requests.signal is not None:
@@ -142,8 +139,9 @@ class Fit:
             self._progress.say_interrupted()
         else:
             status = "stopped early" if run.stopped_early else "finished" if run.is_over else "stopped"
-            self._best.restore()
+            if run.best is not None and run.best.best is not None and run.best.rule.restore:
+                run.state.load_weights(run.best.best)
             if steps:
-                self._progress.summarize(status, seconds)
+                self._progress.summarize(status, seconds, run.best_model)
         self._checkpointer.finish(status)
         return status

@@ -69,49 +69,36 @@ class RunPosition(Protocol):
     batch: int
 
 
+@dataclass
 class WindowSource:
-    """Reads the training data a window at a time.
+    """Reads the training data a window at a time."""
 
-    Args:
-        size: The batches in a window, over all ranks. `accumulate` of them are this rank's.
-        data_seed, step_seed: The seeds of loading, and of the steps.
-        on_failure: Called when loading fails, before the error goes on.
-    """
-
-    def __init__(
-        self,
-        source: BatchSource,
-        device: torch.device,
-        *,
-        size: int,
-        accumulate: int,
-        data_seed: int,
-        step_seed: int,
-        on_failure: Callable[[], None],
-    ) -> None:
-        self._source, self._device = source, device
-        self._size, self._accumulate = size, accumulate
-        self._data_seed, self._step_seed = data_seed, step_seed
-        self._on_failure = on_failure
+    source: BatchSource
+    device: torch.device
+    size: int  # the batches in a window, over all ranks
+    accumulate: int  # how many of them are this rank's
+    data_seed: int
+    step_seed: int
+    on_failure: Callable[[], None]  # called when loading fails, before the error goes on
 
     def windows(self, position: RunPosition) -> Iterator[Window]:
         """The rest of the epoch. The last window may be short, or empty if the data's end showed only then."""
         yield self._read(position)
-        while self._source.is_open:
+        while self.source.is_open:
             yield self._read(position)
 
     def _read(self, position: RunPosition) -> Window:
-        source, began = self._source, time.perf_counter()
+        source, began = self.source, time.perf_counter()
         try:
             if not source.is_open:
-                pin = self._device.type == "cuda"
-                source.open(self._data_seed, position.epoch, position.batch, ahead=self._accumulate, pin=pin)
-            loaded, ends_epoch = source.take(self._size)
+                pin = self.device.type == "cuda"
+                source.open(self.data_seed, position.epoch, position.batch, ahead=self.accumulate, pin=pin)
+            loaded, ends_epoch = source.take(self.size)
         except Exception:
-            self._on_failure()
+            self.on_failure()
             raise
         numbers = range(position.batch, position.batch + len(loaded))
         examples = sum([examples for _, examples in loaded])
         data_wait = time.perf_counter() - began
-        info = WindowInfo(position.step + 1, self._step_seed, position.epoch, numbers, ends_epoch, examples, data_wait)
-        return Window.of(loaded, self._device, info)
+        info = WindowInfo(position.step + 1, self.step_seed, position.epoch, numbers, ends_epoch, examples, data_wait)
+        return Window.of(loaded, self.device, info)

@@ -22,10 +22,9 @@ from treadle.runs.experiment import Change
 from treadle.runs.portable import portable
 from treadle.runs.progress import Progress
 from treadle.training.checkpointing.resume import resume
-from treadle.training.checkpointing.run_state import RunState
+from treadle.training.checkpointing.run_state import RunState, resume_line, summary_of
 from treadle.training.checkpointing.signature import signature_of
-from treadle.training.checkpointing.summary import resume_line, summary_of
-from treadle.training.mistakes.schedule_length import check_schedule_length
+from treadle.training.mistakes.rates import check_schedule_length
 
 _BETWEEN_REPORTS = 30.0  # seconds, while a run is under way
 

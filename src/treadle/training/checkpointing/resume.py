@@ -12,9 +12,9 @@ from treadle.core.modules import bare_state
 from treadle.runs.experiment import Change, changes_between, refuse_unaccepted
 from treadle.training.checkpointing.run_state import RunState
 from treadle.training.checkpointing.signature import Signature, prefix_of, setting_name
-from treadle.training.mistakes.schedule_length import check_schedule_length, overrun
+from treadle.training.mistakes.rates import check_schedule_length, overrun
 from treadle.training.step.optimizers import group_names
-from treadle.training.step.phase_state import PhaseState
+from treadle.training.step.phases import PhaseState
 
 
 def resume(run: RunState, signature: Signature, checkpoint: dict[str, Any]) -> list[Change]:

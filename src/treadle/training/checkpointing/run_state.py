@@ -1,10 +1,11 @@
 """All the state of one run. Each piece has its own `state_dict`, and a checkpoint is their union."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 from treadle.distributed.communicator import Communicator
-from treadle.distributed.models import broadcast_buffers
+from treadle.runs.experiment import Change, flattened
 from treadle.runs.history import History
 from treadle.training.config import FitConfig
 from treadle.training.evaluation.best import BestTracker
@@ -55,9 +56,6 @@ class RunState:
         """What best.pt holds."""
         return None if self.best is None else self.best.best
 
-    def broadcast_buffers(self) -> None:
-        broadcast_buffers(self.state.modules.values(), self.communicator)
-
     def state_dict(self) -> dict[str, Any]:
         return {
             **self.state.state_dict(),
@@ -88,3 +86,35 @@ class RunState:
         """Load the rest: the model, the optimizers, the schedulers and the callbacks."""
         self.state.load_state_dict(checkpoint)
         self.callbacks.load_state_dict(checkpoint["callbacks"])
+
+
+def summary_of(run: RunState) -> dict[str, Any]:
+    """The entries of run.json that change as the run goes on."""
+    best = run.best_model
+    last = {name: column[-1] for name, column in run.history.items() if name.startswith(("train_", "valid_"))}
+    return {
+        "last": {name: value for name, value in last.items() if value is not None and math.isfinite(value)},
+        "step": run.position.step,
+        "epoch": run.position.epoch,
+        "skipped": run.position.skipped,
+        "best": best and {key: best.get(key) for key in ("monitor", "mode", "score", "epoch", "step")},
+        "analysis": best and best.get("analysis"),
+    }
+
+
+def resume_line(run: RunState, changes: list[Change], saved_on: Mapping[str, Any], now_on: Mapping[str, Any]) -> str:
+    """`saved_on` and `now_on` are the environments: versions, device and threads."""
+    path, position = run.config.run_dir, run.position
+    place = f"step {position.step}, after {position.epoch} {'epoch' if position.epoch == 1 else 'epochs'}"
+    if run.stopped_early:
+        return f"{path} stopped early at {place}: nothing to train. For a new run, use another directory."
+    if run.is_over:
+        return f"{path} finished at {place}: nothing to train. Ask for more, or use another directory."
+    line = f"Resuming {path} from {place}."
+    if changes:
+        line += f" Accepted changes: {', '.join(change.name for change in changes)}."
+    old, new = flattened(saved_on), flattened(now_on)
+    differing = [name for name in new if name in old and old[name] != new[name]]
+    if differing:
+        line += " Rounding may differ: " + ", ".join(f"{k.rpartition('.')[2]} was {old[k]}" for k in differing) + "."
+    return line

@@ -16,7 +16,7 @@ from treadle.training.checkpointing.run_state import RunState
 from treadle.training.state import TrainState
 from treadle.training.step.losses import is_torchs_module, settings_of
 from treadle.training.step.optimizers import group_names
-from treadle.training.step.phase_state import PhaseState
+from treadle.training.step.phases import PhaseState
 
 Signature = dict[str, Any]
 

@@ -47,7 +47,6 @@ class BestTracker:
         self.monitor = monitor
         self.mode = rule.mode or "min"
         self.best: dict[str, Any] | None = None  # what best.pt holds
-        self.last_was_best = False
         self._level: float | None = None  # the best score of the rows that count for patience
         self._stale = 0  # how many such rows have come since
 
@@ -55,18 +54,19 @@ class BestTracker:
     def out_of_patience(self) -> bool:
         return self.rule.patience is not None and self._stale >= max(self.rule.patience, 1)
 
-    def observe(self, row: Mapping[str, Any], weights: Callable[[], Any], *, counts_for_patience: bool = True) -> None:
-        """Compare a row with the best so far. If it is better, keep what `weights()` gives."""
+    def observe(self, row: Mapping[str, Any], weights: Callable[[], Any], *, counts_for_patience: bool = True) -> bool:
+        """Return whether a row is the best so far, and if so keep what `weights()` gives."""
         score = score_in(row, self.monitor)
         if counts_for_patience and self._beats(score, self._level):
             self._level, self._stale = score, 0
         elif counts_for_patience:
             self._stale += 1
-        self.last_was_best = self._beats(score, None if self.best is None else self.best["score"])
-        if self.last_was_best:
+        is_best = self._beats(score, None if self.best is None else self.best["score"])
+        if is_best:
             self.best = None  # frees the old weights first
             about = {"epoch": row["epoch"], "step": row["step"], "monitor": self.monitor, "score": score}
             self.best = weights() | about | {"mode": self.mode}
+        return is_best
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "level": self._level, "stale": self._stale}

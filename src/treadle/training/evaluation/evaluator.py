@@ -25,7 +25,7 @@ from treadle.training.evaluation.analysis import ClassifierResults, each_example
 from treadle.training.evaluation.metric_updates import DistributedMetricUpdates, MetricUpdates
 from treadle.training.step.all_reduce import or_stand_in
 from treadle.training.step.forward import Forward, LossForward, Output
-from treadle.training.step.means import BatchMetrics, Means, metrics_of, read_off_device
+from treadle.training.step.result import BatchMetrics, Means, metrics_of, read_off_device
 
 _MOST_UNREAD = 1000  # batches whose losses may wait on the device
 _BETWEEN_EXCHANGES = 8  # batches of each rank, whose predictions may wait to be sent to the others

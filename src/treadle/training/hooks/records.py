@@ -5,7 +5,7 @@ from typing import Any
 from treadle.training.position import Position
 from treadle.training.state import TrainState
 from treadle.training.step.meter import IntervalStats
-from treadle.training.step.phase_state import loss_columns
+from treadle.training.step.phases import loss_columns
 
 
 class Records:

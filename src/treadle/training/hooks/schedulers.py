@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from treadle.training.evaluation.best import score_in
 from treadle.training.hooks.validation import Validation
-from treadle.training.step.phase_state import PhaseState, schedules_of
+from treadle.training.step.phases import PhaseState, schedules_of
 from treadle.training.step.result import StepResult
 
 

@@ -1,13 +1,24 @@
-"""When to validate. Each validation adds a row to the history, even in a run that has no validation set."""
+"""Validation in the course of a run. Each adds a row to the history, even if the run has no validation set."""
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from treadle.distributed.models import broadcast_buffers
 from treadle.runs.history import History, add_row
+from treadle.training.config import FitConfig
+from treadle.training.evaluation.analysis import ClassifierResults
+from treadle.training.evaluation.best import BestTracker, score_in
+from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.hooks.records import Records
-from treadle.training.hooks.validator import Scores, Validator
-from treadle.training.position import Position
+from treadle.training.mistakes.loaders import is_in_order
+from treadle.training.position import Position, RunSeeds
+from treadle.training.state import TrainState
+from treadle.training.step.memory import add_advice, is_out_of_memory
 from treadle.training.step.meter import Meter
+from treadle.training.step.nonfinite import NonFiniteGuard
+from treadle.training.step.phases import schedules_of
 from treadle.training.step.result import Skip, StepResult
 
 
@@ -15,63 +26,107 @@ class Validation(NamedTuple):
     """A validation that has just been added to the history."""
 
     row: dict[str, Any]
-    scores: Scores
+    scores: dict[str, float]
+    is_best: bool
     # False if it is only there because the run ends. It then moves neither patience nor the learning rate, so that a
     # run which is extended goes on as if it had not ended.
     is_scheduled: bool
 
 
-class ValidationListener(Protocol):
-    def after_validation(self, validation: Validation) -> None: ...
+@dataclass
+class Validator:
+    """Scores each validation set, with the weights that count, and without changing the run."""
+
+    evaluator: Evaluator
+    state: TrainState
+    config: FitConfig
+    seeds: RunSeeds
+    guard: NonFiniteGuard
+    between_batches: Callable[[], None]  # so that a long validation can show progress, and be interrupted
+    on_failure: Callable[[], None]  # called before the error goes on
+
+    def validate(self, record: dict[str, Any], results: ClassifierResults | None) -> dict[str, float]:
+        """The scores by column. With `record`, the rest of the row, they must include the monitored one."""
+        self.guard.check_weights(record["step"])
+        broadcast_buffers(self.state.modules.values(), self.evaluator.communicator)
+        try:
+            with self.evaluator.communicator.together(), self.state.averaged():
+                scores = self._score_sets(results)
+            if self.config.best is not None or schedules_of(self.state.phases, "validation"):
+                score_in(record | scores, self.config.monitor)
+        except Exception as error:
+            if is_out_of_memory(error):
+                advice = "Validation ran out of memory. Lower its batch size, which does not change the scores."
+                add_advice(error, advice)
+            self.on_failure()
+            raise
+        return scores
+
+    def best_model(self, results: ClassifierResults | None) -> dict[str, Any]:
+        """The weights that were scored, with what the report shows of them. All ranks must call this."""
+        if results is None:
+            return self.state.weights()
+        communicator, first_set = self.evaluator.communicator, next(iter(self.config.valid.values())).data
+        rows_are_indices = is_in_order(first_set) and not getattr(first_set, "skipped", None)
+        analysis = results.summary(communicator, is_in_order=all(communicator.all_gather_object(rows_are_indices)))
+        return self.state.weights() | {"analysis": analysis}
+
+    def _score_sets(self, results: ClassifierResults | None) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        for prefix, source in self.config.valid.items():
+            self.between_batches()
+            batches = source.epoch(self.seeds.valid[prefix], pin=self.state.device.type == "cuda")
+            with contextlib.closing(batches):
+                of_set = self.evaluator.evaluate(batches, self.seeds.run, self.between_batches, results)
+            scores |= {prefix + name: value for name, value in of_set.items()}
+            results = None  # the report analyses the first set only
+        return scores
 
 
+@dataclass
 class Validate:
-    """Validates `every` so many steps, or with None at the end of each epoch, and when the run `is_ending()`."""
+    """Validates as `validate_every` asks and when the run ends, keeps the best model, and tells the `listeners`."""
 
-    def __init__(
-        self,
-        validator: Validator,
-        position: Position,
-        history: History,
-        meter: Meter,
-        records: Records,
-        listeners: Sequence[ValidationListener],
-        every: int | None,
-        is_ending: Callable[[], bool],
-    ) -> None:
-        self._validator, self._position, self._history = validator, position, history
-        self._meter, self._records, self._listeners = meter, records, listeners
-        self._every, self._is_ending = every, is_ending
+    validator: Validator
+    config: FitConfig
+    position: Position
+    history: History
+    meter: Meter
+    records: Records
+    best: BestTracker | None
+    listeners: Sequence[Callable[[Validation], None]]
+    is_ending: Callable[[], bool]
 
     def after_step(self, result: StepResult) -> None:
-        if result.window.ends_epoch and (result.skip is Skip.NO_BATCHES or self._every is not None):
+        if result.window.ends_epoch and (result.skip is Skip.NO_BATCHES or self.config.validate_every):
             self._correct_last_row()
         is_scheduled = self._is_scheduled()
-        if is_scheduled or (self._is_ending() and self._position.step > self._last("step")):
-            with self._meter.paused():
+        if is_scheduled or (self.is_ending() and self.position.step > self._last("step")):
+            with self.meter.paused():
                 self._validate(is_scheduled)
 
     def _validate(self, is_scheduled: bool) -> None:
-        def row_with(scores: dict[str, float]) -> dict[str, Any]:
-            return self._records.of_interval(self._meter.row, scores)
-
-        scores = self._validator.validate(self._position.step, row_with)
-        row = self._records.of_interval(self._meter.take_row(), scores.values)
-        add_row(self._history, row)
-        for listener in self._listeners:
-            listener.after_validation(Validation(row, scores, is_scheduled))
+        results = ClassifierResults() if self.best is not None and self.config.run_dir is not None else None
+        scores = self.validator.validate(self.records.of_interval(self.meter.row, {}), results)
+        row = self.records.of_interval(self.meter.take_row(), scores)
+        add_row(self.history, row)
+        is_best = self.best is not None and self.best.observe(
+            row, lambda: self.validator.best_model(results), counts_for_patience=is_scheduled
+        )
+        for listener in self.listeners:
+            listener(Validation(row, scores, is_best, is_scheduled))
 
     def _is_scheduled(self) -> bool:
-        position = self._position
-        if self._every is None:
+        position, every = self.position, self.config.validate_every
+        if every is None:
             return position.batch == 0 and position.epoch > self._last("epoch")
-        return position.step % self._every == 0 and position.step > self._last("step")
+        return position.step % every == 0 and position.step > self._last("step")
 
     def _correct_last_row(self) -> None:
         """An epoch's end may show only after its last step has been validated. That row then gets the new epoch."""
-        if self._history and self._last("step") == self._position.step:
-            self._history["epoch"][-1] = self._position.epoch
+        if self.history and self._last("step") == self.position.step:
+            self.history["epoch"][-1] = self.position.epoch
 
     def _last(self, column: str) -> int:
         """The step or the epoch of the history's last row, or 0."""
-        return int(self._history[column][-1]) if self._history else 0
+        return int(self.history[column][-1]) if self.history else 0

@@ -17,7 +17,7 @@ from treadle.distributed.sharding import is_sharded, local
 from treadle.training.step.buckets import GradientBuckets
 from treadle.training.step.forward import Output
 from treadle.training.step.optimizers import parameters_of
-from treadle.training.step.phase_state import PhaseState
+from treadle.training.step.phases import PhaseState
 from treadle.training.step.reducer import GradientReducer
 
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.distributed.communicator import Communicator
-from treadle.training.step.means import BatchMetrics, Means, read_off_device
 from treadle.training.step.nonfinite import loss_error
-from treadle.training.step.result import StepResult
+from treadle.training.step.result import BatchMetrics, Means, StepResult, read_off_device
 
 _MOST_UNREAD = 1000  # steps whose losses may wait on the device
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from treadle.core.errors import NonFiniteError
 from treadle.distributed.sharding import local
-from treadle.training.step.means import BatchMetrics
+from treadle.training.step.result import BatchMetrics
 
 _REMEDY = (
     "Look for NaNs in the data and for a log, root or division at zero; lower the learning rate, or set "

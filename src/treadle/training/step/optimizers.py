@@ -1,10 +1,10 @@
-"""Checking a user's optimizer, and loading its state so that it carries on exactly."""
+"""Working with the user's optimizer: checking it, clipping its gradients, and loading its state exactly."""
 
 import contextlib
 import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -136,3 +136,21 @@ def _refuse_unsharded(optimizer: Optimizer, modules: Collection[nn.Module]) -> N
 def _foreign_parameters(optimizer: Optimizer, modules: Collection[nn.Module]) -> list[Tensor]:
     known = {id(parameter) for module in modules for parameter in module.parameters()}
     return [parameter for parameter in parameters_of(optimizer) if id(parameter) not in known]
+
+
+def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
+    """The norm of all gradients together."""
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    whole = [g.coalesce().values() if g.is_sparse else g for g in gradients if not is_sharded(g)]
+    norm = nn.utils.get_total_norm(whole)
+    if sharded := list(filter(is_sharded, gradients)):
+        distributed: Any = nn.utils.get_total_norm(sharded)
+        sharded_norm = distributed.full_tensor()
+        return torch.hypot(sharded_norm, norm.to(sharded_norm))
+    return norm
+
+
+def clip_gradients(parameters: list[Tensor], max_norm: float, norm: Tensor) -> None:
+    """Scale gradients whose norm is `norm` down to `max_norm`. Torch cannot take sharded and whole ones in one call."""
+    for sharded in {is_sharded(parameter) for parameter in parameters}:
+        nn.utils.clip_grads_with_norm_([p for p in parameters if is_sharded(p) is sharded], max_norm, norm)

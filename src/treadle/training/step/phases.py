@@ -1,23 +1,23 @@
-"""Several optimizers, as a GAN has. A step is then their updates, one after the other, on the same batches."""
+"""Phases: an optimizer with its step function. A GAN has two, which update in turn on the same batches."""
 
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from treadle.core.errors import ConfigError, whole_number
 from treadle.data.sources.windows import Window
 from treadle.training.step.ema import WeightAverage
-from treadle.training.step.forward import StepFunction
+from treadle.training.step.forward import Forward, StepFunction
 from treadle.training.step.nonfinite import non_finite_error
-from treadle.training.step.optimizers import parameters_of
-from treadle.training.step.phase_state import PhaseState
-from treadle.training.step.result import MOST_IDLE, Skip, StepResult
-from treadle.training.step.train_step import TrainStep
+from treadle.training.step.optimizers import group_names, load_optimizer, parameters_of
+from treadle.training.step.result import MOST_IDLE, Skip, Step, StepResult
+from treadle.training.step.schedules import Schedule, Unit
 
 
 @dataclass(frozen=True)
@@ -62,28 +62,76 @@ def no_eval_step(model: Any, batch: Any) -> NoReturn:
     raise ConfigError("with phases, say how to evaluate: give the Trainer an eval_step(model, batch).")
 
 
+@dataclass(eq=False)
+class PhaseState:
+    """A Trainer has one of these for each `Phase`. With a single optimizer it has one, without a name."""
+
+    optimizer: torch.optim.Optimizer
+    forward: Forward
+    schedule: Schedule | None = None
+    clip_norm: float | None = None
+    scaler: torch.amp.GradScaler | None = None
+    name: str = ""
+    every: int = 1
+    index: int = 0  # among the Trainer's phases
+    lr: float | None = None  # the learning rate that the last step used
+
+    def note_learning_rate(self) -> None:
+        self.lr = float(self.optimizer.param_groups[0].get("lr") or 0.0)
+
+    def state_dict(self, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
+        """`parameters` are the model's by name, so that groups which a callback added can be added again."""
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "schedule": None if self.schedule is None else self.schedule.state_dict(),
+            "scaler": None if self.scaler is None else self.scaler.state_dict(),
+            "groups": group_names(self.optimizer, parameters),
+            "lr": self.lr,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor], keep_dtypes: bool) -> None:
+        for names in state["groups"][len(self.optimizer.param_groups) :]:
+            self.optimizer.add_param_group({"params": [parameters[name] for name in names]})
+        load_optimizer(self.optimizer, state["optimizer"], keep_dtypes=keep_dtypes)
+        self.lr = state["lr"]
+        if self.schedule is not None and state["schedule"] is not None:
+            self.schedule.load_state_dict(state["schedule"])
+        if self.scaler is not None and state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+
+def schedules_of(phases: Iterable[PhaseState], unit: Unit) -> list[Schedule]:
+    """The schedules that count in `unit`."""
+    return [phase.schedule for phase in phases if phase.schedule is not None and phase.schedule.unit == unit]
+
+
+def loss_columns(phases: Iterable[PhaseState]) -> list[str]:
+    """The names of the training losses in the history."""
+    return [f"train_{phase.name}_loss" if phase.name else "train_loss" for phase in phases]
+
+
+@dataclass
 class PhasedStep:
     """Runs the `TrainStep` of each phase that is due. It counts as a step if any of them makes its update."""
 
-    def __init__(self, steps: Sequence[TrainStep], average: WeightAverage | None) -> None:
-        self._steps, self._average = steps, average
-        self._phases = [step.phase for step in steps]
-        self._non_finite_in_a_row = Counter[str]()
+    steps: Mapping[PhaseState, Step]
+    average: WeightAverage | None
+    _non_finite_in_a_row: Counter[str] = field(default_factory=Counter)
 
     def __call__(self, window: Window) -> StepResult:
-        results = [self._run(step, window) for step in self._steps if window.info.step % step.phase.every == 0]
+        results = [self._run(phase, window) for phase in self.steps if window.info.step % phase.every == 0]
         metrics = [batch for result in results for batch in result.metrics]
         if all(result.skip for result in results):
             return StepResult(window.info, metrics, results[0].skip)
-        if self._average is not None:
-            self._average.update()
+        if self.average is not None:
+            self.average.update()
         phase_skip = next((result.dropped_for for result in results if result.dropped_for), None)
         return StepResult(window.info, metrics, phase_skip=phase_skip)
 
-    def _run(self, step: TrainStep, window: Window) -> StepResult:
-        with other_phases_frozen(step.phase, self._phases):
-            result = step(window)
-        name, in_a_row = step.phase.name, self._non_finite_in_a_row
+    def _run(self, phase: PhaseState, window: Window) -> StepResult:
+        with other_phases_frozen(phase, self.steps):
+            result = self.steps[phase](window)
+        name, in_a_row = phase.name, self._non_finite_in_a_row
         in_a_row[name] = in_a_row[name] + 1 if result.skip is Skip.NON_FINITE else 0
         if in_a_row[name] >= MOST_IDLE:
             raise non_finite_error(f'the phase "{name}" met a NaN or an infinity {MOST_IDLE} times in a row')

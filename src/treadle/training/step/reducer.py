@@ -8,7 +8,7 @@ from torch import Tensor
 from treadle.data.sources.windows import Batch, Window
 from treadle.training.step.forward import Output
 from treadle.training.step.optimizers import parameters_of
-from treadle.training.step.phase_state import PhaseState
+from treadle.training.step.phases import PhaseState
 
 _NOTHING_TO_DO = contextlib.nullcontext()
 

@@ -7,15 +7,13 @@ from torch import Tensor, nn
 from treadle.core.errors import ConfigError
 from treadle.core.seeds import RngStream, reseed
 from treadle.data.sources.windows import Batch, Window
-from treadle.training.step.clipping import clip_gradients, gradient_norm
 from treadle.training.step.ema import WeightAverage
 from treadle.training.step.forward import ForwardPass, Output
-from treadle.training.step.means import BatchMetrics, metrics_of
 from treadle.training.step.nonfinite import NonFiniteGuard, loss_error
-from treadle.training.step.optimizers import parameters_of
-from treadle.training.step.phase_state import PhaseState
+from treadle.training.step.optimizers import clip_gradients, gradient_norm, parameters_of
+from treadle.training.step.phases import PhaseState
 from treadle.training.step.reducer import GradientReducer
-from treadle.training.step.result import Skip, StepResult
+from treadle.training.step.result import BatchMetrics, Skip, StepResult, metrics_of
 
 
 class TrainStep:
