@@ -21,7 +21,7 @@ def signature(name, function):
 
 
 def described(thing):
-    """Its docstring, with each argument as an item of a list."""
+    """Returns the docstring as Markdown, with each argument as an item of a list."""
     text = inspect.cleandoc(vars(thing).get("__doc__") or thing.__doc__ or "")
     text = re.sub(r"\n {8}", " ", re.sub(r"(?m)^(Args|Attributes):\n", "", text))
     return re.sub(r"(?m)^ {4}([\w, ]+):", lambda found: f"- `{found[1].replace(', ', '`, `')}`:", text)

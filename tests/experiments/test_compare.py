@@ -11,8 +11,7 @@ import torch
 import treadle
 from tests.helpers import Weight, log_of, trainer_for
 from treadle.cli.main import main
-from treadle.experiments.comparison import Result, compared
-from treadle.experiments.intervals import critical_value
+from treadle.experiments.comparison import Result, compared, confidence_interval
 
 
 def of(*rows, mode="min"):
@@ -24,8 +23,16 @@ def of(*rows, mode="min"):
 
 @pytest.mark.parametrize("freedom", [1, 2, 3, 4, 9, 30, 301])
 @pytest.mark.parametrize("confidence", [0.5, 0.95, 0.999])
-def test_critical_values_are_scipys(freedom, confidence):
-    assert critical_value(confidence, freedom) == pytest.approx(scipy.stats.t.ppf((1 + confidence) / 2, freedom))
+def test_an_interval_covers_its_confidence_of_the_t_distribution(freedom, confidence):
+    values = np.arange(freedom + 1.0)
+    low, high = confidence_interval(values.tolist(), confidence)
+    t = (high - values.mean()) / (values.std(ddof=1) / np.sqrt(len(values)))
+
+    def area(end):  # with t = sqrt(freedom) * tan(angle), the density is proportional to a power of the cosine
+        return end * np.mean(np.cos(end * (np.arange(10_000) + 0.5) / 10_000) ** (freedom - 1))
+
+    assert area(np.arctan(t / np.sqrt(freedom))) / area(np.pi / 2) == pytest.approx(confidence)
+    assert (low + high) / 2 == pytest.approx(values.mean())
 
 
 def test_the_difference_is_paired_by_seed_as_in_scipy():

@@ -25,7 +25,8 @@ def in_a_browser(path):
     if BROWSER is None:
         pytest.skip("needs Chromium")
     flags = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update"
-    flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        flags += " --no-sandbox"
     command = [BROWSER, *flags.split(), "--user-data-dir=profile", "--dump-dom", Path(path).resolve().as_uri()]
     return subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120).stdout
 

@@ -28,6 +28,20 @@ def test_an_export_with_tied_weights_loads_strictly(ema):
         assert_equal(treadle.load_weights(tied(), "run").state_dict(), model.state_dict())
 
 
+def test_an_export_takes_a_buffer_that_is_another_view_of_a_weight():
+    model = nn.Linear(2, 3)
+    model.flat = nn.Buffer(model.weight.detach().view(-1))
+    trainer_for(model).fit([torch.randn(4, 2)], epochs=1, run_dir="run")
+    assert_equal(safetensors.torch.load_file(treadle.export("run"))["flat"], model.weight.detach().flatten())
+
+
+def test_weights_of_another_shape_are_refused_and_a_lazy_layer_takes_any():
+    trainer_for(model := nn.Linear(2, 3)).fit([torch.randn(4, 2)], epochs=1, run_dir="run")
+    with pytest.raises(treadle.CheckpointError, match=r'its "weight" is \[3, 2\], not \[3, 5\]'):
+        treadle.load_weights(nn.Linear(5, 3), "run")
+    assert_equal(treadle.load_weights(nn.LazyLinear(3), "run").state_dict(), model.state_dict())
+
+
 def test_best_or_last():
     trainer_for(Weight()).fit(ones(1), [-torch.ones(1)], epochs=3, run_dir="run")
     assert [treadle.load_weights(Weight(), "run", which).w for which in (None, "best", "last")] == [-1, -1, -3]

@@ -1,19 +1,18 @@
 """`treadle check`, `profile`, `verify`, `find-lr` and `find-batch-size`."""
 
-import contextlib
 import inspect
 import json
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import treadle
-from treadle.cli.flags import Load, Parsed, flag, parse
+from treadle.cli.flags import Load, Parsed, flag, parse, reserve_stdout_for_json
+from treadle.runs.progress import safe_print
 
 
 class Tool(NamedTuple):
-    """`run` gives the report, and whether it found anything wrong."""
+    """A diagnostic command. `run` returns its report, and whether it found anything wrong."""
 
     help: str
     run: Callable[[Parsed], tuple[Any, bool]]
@@ -22,13 +21,9 @@ class Tool(NamedTuple):
 
 def diagnose(tool: Tool, load: Load, arguments: list[str], command: str) -> int:
     """Print a tool's report, and return the exit status."""
-    as_json = "--json" in arguments
-    with contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext():  # what the recipe prints
+    with reserve_stdout_for_json(arguments):
         report, is_wrong = tool.run(parse(load, [*tool.flags, _JSON], arguments, command))
-    if as_json:
-        print(json.dumps(report.as_dict(), indent=2))
-    else:
-        report._shown(quiet=False)
+    safe_print(json.dumps(report.as_dict(), indent=2) if "--json" in arguments else str(report))
     return int(is_wrong)
 
 
@@ -51,14 +46,8 @@ def _verify(parsed: Parsed) -> tuple[Any, bool]:
 
 def _find_lr(parsed: Parsed) -> tuple[Any, bool]:
     given = parsed.values
-    report = treadle.find_lr(
-        parsed.job(),
-        start=given["from_lr"],
-        end=given["to_lr"],
-        steps=given["for_steps"],
-        phase=given["of_phase"],
-        quiet=True,
-    )
+    sweep = {"start": given["from_lr"], "end": given["to_lr"], "steps": given["for_steps"]}
+    report = treadle.find_lr(parsed.job(), **sweep, phase=given["of_phase"], quiet=True)
     if given["plot"]:
         report.plot(given["plot"])
     return report, report.suggestion is None
@@ -69,7 +58,7 @@ def _find_batch_size(parsed: Parsed) -> tuple[Any, bool]:
     return report, report.largest is None
 
 
-# Named so as to keep clear of recipes' own settings, such as `steps`.
+# Flags have names like `--for-steps` so that they do not clash with a recipe's own settings, such as `--steps`.
 _JSON = flag("json", bool, False, None, "Print the report as JSON.")
 TOOLS = {
     "check": Tool(

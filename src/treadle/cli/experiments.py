@@ -1,23 +1,21 @@
 """`treadle compare`, `runs`, `report` and `export`."""
 
 import argparse
-import contextlib
+import itertools
 import json
-import sys
 from pathlib import Path
 from typing import Any, Literal
 
 import treadle
-from treadle.cli.flags import Load, flag, parse
+from treadle.cli.flags import Load, flag, parse, reserve_stdout_for_json
 from treadle.core.errors import ConfigError, whole_number
 from treadle.diagnose.report import columns
-from treadle.runs.progress import Progress
-from treadle.runs.report.page import overview
-from treadle.runs.stored import find_runs
+from treadle.runs.progress import safe_print
+from treadle.runs.stored import find_runs, overview
 
 
 def compare(load: Load, arguments: list[str], name: str, command: str) -> int:
-    """Returns the exit status, which is 1 if any run failed."""
+    """Run `treadle compare`. Returns the exit status, which is 1 if any run failed."""
     own = [
         flag("vary", tuple[str, ...], (), "SETTING=A,B [...]", "The values to try. The first is the baseline."),
         flag("seeds", int, 3, "N", "How many seeds each is trained on, from --seed. (default: 3)"),
@@ -26,26 +24,23 @@ def compare(load: Load, arguments: list[str], name: str, command: str) -> int:
         flag("mode", Literal["min", "max"] | None, None, None, "Whether less or more of it is better."),
         flag("json", bool, False, None, "Print the result as JSON."),
     ]
-    arguments, varied = _without_vary(arguments)
-    firsts = [part for setting, texts in varied.items() for part in _as_flags(setting, texts[0])]
-    with contextlib.redirect_stdout(sys.stderr) if "--json" in arguments else contextlib.nullcontext():
-        parsed = parse(load, own, arguments + firsts, command)
+    arguments, varied = _extract_vary(arguments)
+    baseline = arguments + [part for setting, texts in varied.items() for part in _as_flags(setting, texts[0])]
+    with reserve_stdout_for_json(arguments):
+        parsed = parse(load, own, baseline, command)
         if not varied:
             raise ConfigError("say what to compare, as in: --vary lr=1e-3,3e-3")
-        # Each value is read as its flag would be.
-        vary = {
-            setting: [
-                parse(lambda: parsed.build, own, arguments + firsts + _as_flags(setting, text), command).values[setting]
-                for text in texts
-            ]
-            for setting, texts in varied.items()
-        }
-    given, first = parsed.values, parsed.seeding["seed"]
+        vary = {}
+        for setting, texts in varied.items():  # parse each value as the setting's own flag would
+            variants = [baseline + _as_flags(setting, text) for text in texts]
+            vary[setting] = [parse(lambda: parsed.build, own, flags, command).values[setting] for flags in variants]
+    given = parsed.values
+    first_seed = parsed.seeding["seed"]
     folder = given["run_dir"] or Path("runs", f"{name}-compare")
     report = treadle.compare(
         parsed.build,
         vary,
-        seeds=range(first, first + whole_number("--seeds", given["seeds"])),
+        seeds=range(first_seed, first_seed + whole_number("--seeds", given["seeds"])),
         settings=parsed.settings,
         run_dir=folder,
         metric=given["metric"],
@@ -53,7 +48,7 @@ def compare(load: Load, arguments: list[str], name: str, command: str) -> int:
         deterministic=given["deterministic"],
         quiet=given["json"],
     )
-    Progress().say(json.dumps(report.as_dict(), indent=2) if given["json"] else f"\nPlot: {folder / 'comparison.png'}")
+    safe_print(json.dumps(report.as_dict(), indent=2) if given["json"] else f"\nPlot: {folder / 'comparison.png'}")
     return int(any(each.failures for each in report.results))
 
 
@@ -71,33 +66,27 @@ def describe(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    say = Progress().say
     if options.command == "report":
-        say(f"Wrote {treadle.report(options.paths, options.out)}.")
+        safe_print(f"Wrote {treadle.report(options.paths, options.out)}.")
     elif options.command == "export":
-        say(f"Wrote {treadle.export(options.run_dir, options.path, options.which)}.")
+        safe_print(f"Wrote {treadle.export(options.run_dir, options.path, options.which)}.")
     elif options.json:
-        say(
-            json.dumps(
-                [run.record | {"path": str(run.path), "status": run.status} for run in find_runs(options.paths)],
-                indent=2,
-            )
-        )
+        records = [run.record | {"path": str(run.path), "status": run.status} for run in find_runs(options.paths)]
+        safe_print(json.dumps(records, indent=2))
     else:
-        rows = [
-            [cell if cell.isprintable() else ascii(cell) for cell in row] for row in overview(find_runs(options.paths))
-        ]
-        say("\n".join(columns(rows)))
+        rows = overview(find_runs(options.paths))
+        safe_print("\n".join(columns([cell if cell.isprintable() else ascii(cell) for cell in row] for row in rows)))
 
 
-def _without_vary(arguments: list[str]) -> tuple[list[str], dict[str, list[str]]]:
-    """The other arguments, and the texts for each setting. `--vary` may come several times."""
-    others, varied, is_inside = list[str](), dict[str, list[str]](), False
-    for argument in (
-        part for each in arguments for part in (each.split("=", 1) if each.startswith("--vary=") else [each])
-    ):
-        is_inside = argument == "--vary" or (is_inside and not argument.startswith("-"))
-        if not is_inside:
+def _extract_vary(arguments: list[str]) -> tuple[list[str], dict[str, list[str]]]:
+    """Returns the arguments other than `--vary`, which may be repeated, and the values it gives for each setting."""
+    others: list[str] = []
+    varied: dict[str, list[str]] = {}
+    is_vary = False
+    split = [each.split("=", 1) if each.startswith("--vary=") else [each] for each in arguments]
+    for argument in itertools.chain(*split):
+        is_vary = argument == "--vary" or (is_vary and not argument.startswith("-"))
+        if not is_vary:
             others.append(argument)
         elif argument != "--vary":
             setting, has_values, texts = argument.partition("=")

@@ -1,6 +1,8 @@
-"""A recipe's settings as flags, beside a command's own."""
+"""Parses a recipe's settings as flags, together with a command's own flags."""
 
+import contextlib
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -29,8 +31,8 @@ _COMMON = [
 @dataclass
 class Parsed:
     build: Build
-    settings: dict[str, Any]
-    values: dict[str, Any]  # of all flags
+    settings: dict[str, Any]  # the arguments for `build`
+    values: dict[str, Any]  # of every flag, including the command's own
 
     @property
     def seeding(self) -> dict[str, Any]:
@@ -40,8 +42,13 @@ class Parsed:
         return build_job(self.build, self.settings, **self.seeding)
 
 
+def reserve_stdout_for_json(arguments: list[str]) -> contextlib.AbstractContextManager[object]:
+    """With `--json`, send whatever the recipe prints to standard error."""
+    return contextlib.redirect_stdout(sys.stderr) if "--json" in arguments else contextlib.nullcontext()
+
+
 def parse(load: Load, own: list[inspect.Parameter], arguments: list[str], command: str) -> Parsed:
-    seeds.seed(0)  # for what the recipe draws as it is imported, before its flags are known
+    seeds.seed(0)  # the recipe may draw random numbers as it is imported, before --seed is known
     build = load()
     settings = settings_of(build)
     names = [setting.name for setting in settings]
@@ -52,9 +59,8 @@ def parse(load: Load, own: list[inspect.Parameter], arguments: list[str], comman
         return values
 
     collect.__doc__ = build.__doc__  # tyro takes the help for each setting from it
-    collect.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [each.replace(kind=each.KEYWORD_ONLY) for each in flags]
-    )
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in flags]
+    collect.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     collect.__annotations__ = {each.name: each.annotation for each in flags if each.annotation is not each.empty}
     values = tyro.cli(collect, args=arguments, prog=command)
     return Parsed(build, {name: values[name] for name in names}, values)

@@ -7,14 +7,13 @@ from treadle.data.workers.machine import usable_cores
 
 
 def launch(ranks: int, arguments: list[str]) -> int:
-    """Returns the exit status."""
+    """Run `treadle *arguments` on each rank, and return the exit status."""
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # the ranks say what went wrong
-    for name in list(logging.root.manager.loggerDict):
-        if name.startswith("torch.distributed.elastic."):
+    for name in ["torch.distributed.elastic", *logging.root.manager.loggerDict]:
+        if name.startswith("torch.distributed.elastic"):  # the ranks print their own errors
             logging.getLogger(name).setLevel(logging.CRITICAL)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(int(usable_cores() // ranks), 1)))
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]

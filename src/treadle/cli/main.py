@@ -1,6 +1,7 @@
 """The commands, and how their errors and warnings are printed."""
 
 import argparse
+import functools
 import signal
 import sys
 import warnings
@@ -26,8 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _run(list(sys.argv[1:] if arguments is None else arguments))
     except TreadleError as error:
-        kind = next(kind for kind in type(error).__mro__ if kind.__module__ == TreadleError.__module__)  # a public one
-        if not (rank() and getattr(error, "is_shared", False)):  # or rank 0 prints it
+        kind = next(kind for kind in type(error).__mro__ if kind.__module__ == TreadleError.__module__)  # public class
+        if not (rank() and getattr(error, "is_shared", False)):  # only rank 0 prints an error that all ranks raise
             print(f"{kind.__name__}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -50,20 +51,19 @@ def _run(arguments: list[str]) -> int:
     data.describe_pack(commands.add_parser("pack", help="process a dataset once, into columns that are quick to read"))
 
     # The flags that follow a recipe depend on it, so they are parsed once it is loaded.
-    own = (dict.fromkeys(["train", "compare", *TOOLS], 2) | {"demo": 1}).get(
-        arguments[0] if arguments else "", len(arguments)
-    )
-    options, flags = parser.parse_args(arguments[:own]), arguments[own:]
-    if options.command in TOOLS:
-        command = f"treadle {options.command} {options.recipe}"
-        return diagnose(TOOLS[options.command], lambda: _recipe(options.recipe), flags, command)
-    if options.command == "compare":
-        command = f"treadle compare {options.recipe}"
-        return experiments.compare(lambda: _recipe(options.recipe), flags, options.recipe.stem, command)
-    if options.command == "train":
-        return train(
-            lambda: _recipe(options.recipe), flags, options.recipe.stem, f"treadle train {options.recipe}", arguments
-        )
+    name = arguments[0] if arguments else ""
+    takes_recipe = name in ("train", "compare", *TOOLS)
+    known = 2 if takes_recipe else 1 if name == "demo" else len(arguments)
+    options = parser.parse_args(arguments[:known])
+    flags = arguments[known:]
+    if takes_recipe:
+        load = functools.partial(_recipe, options.recipe)
+        command = f"treadle {name} {options.recipe}"
+        if name == "train":
+            return train(load, flags, options.recipe.stem, command, arguments)
+        if name == "compare":
+            return experiments.compare(load, flags, options.recipe.stem, command)
+        return diagnose(TOOLS[name], load, flags, command)
     if options.command == "demo":
         return train(recipes.demo, flags, "demo", "treadle demo", arguments)
     if options.command == "new":

@@ -8,8 +8,8 @@ from treadle.core.errors import whole_number
 from treadle.core.ranks import ranks
 
 
-def train(load: Load, arguments: list[str], name: str, command: str, whole: list[str]) -> int:
-    """Train the recipe that `load` gives, in `runs/<name>` unless it or a flag says otherwise. Returns the status."""
+def train(load: Load, arguments: list[str], name: str, command: str, argv: list[str]) -> int:
+    """Train a recipe, by default in `runs/<name>`, and return the exit status. `--ranks` relaunches `argv`."""
     own = [
         flag("run_dir", Path | None, None, "DIR", f"Where the run is kept. (default: runs/{name})"),
         flag("accept_changes", tuple[str, ...], (), "NAME [NAME ...]", "Continue a run despite these changes."),
@@ -17,7 +17,7 @@ def train(load: Load, arguments: list[str], name: str, command: str, whole: list
     ]
     parsed = parse(load, own, arguments, command)
     if (wanted := whole_number("--ranks", parsed.values["ranks"])) > 1 and ranks() == 1:
-        return launch(wanted, whole)
+        return launch(wanted, argv)
     job = parsed.job()
     options = {"run_dir": parsed.values["run_dir"] or job.options.get("run_dir") or Path("runs", name)}
     if parsed.values["accept_changes"]:

@@ -1,1 +1,1 @@
-"""What comes after a run, or of many: comparing, reporting, tracking and exporting."""
+"""Working with runs' results: comparing, reporting, tracking and exporting."""

@@ -1,15 +1,13 @@
-"""What runs on several seeds say about settings, and how sure that is."""
+"""The statistics of `compare`: each setting's difference from the baseline, with a confidence interval."""
 
+import math
 import os
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-import numpy as np
-
 from treadle.diagnose.report import Report, columns, entry
-from treadle.experiments.intervals import interval
 from treadle.runs.figures import figure_for, literal, written
 from treadle.runs.stored import Line
 
@@ -18,11 +16,11 @@ if TYPE_CHECKING:
 
 Verdict = Literal["baseline", "better", "worse", "noise", "unknown"]
 
-_RISK = 0.05  # of calling any setting different when none is
+_ALPHA = 0.05  # the chance of calling any setting different when none is
 
 
 class Result(NamedTuple):
-    """Of one run."""
+    """One run's score and log, or why it failed."""
 
     score: float | None
     failure: str | None = None
@@ -31,7 +29,7 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Setting:
-    """One setting over its seeds. `difference` and its `interval` are from the first setting, paired by seed."""
+    """One setting's results. `difference` and its `interval` are relative to the first setting, paired by seed."""
 
     name: str
     settings: dict[str, Any]
@@ -42,12 +40,12 @@ class Setting:
     difference: float | None
     interval: tuple[float, float] | None
     verdict: Verdict
-    curve: dict[str, list[float]]  # the steps that all seeds reached, with the mean, the least and the most there
+    curve: dict[str, list[float]]  # the steps that all seeds reached, with the mean, minimum and maximum at each
 
 
 @dataclass(frozen=True)
 class Compared(Report):
-    """`metric` is the column compared, and `confidence` that of each interval."""
+    """What `compare` returns. `metric` is the column compared, and `confidence` is the level of each interval."""
 
     metric: str
     mode: str
@@ -81,41 +79,53 @@ class Compared(Report):
 
 
 def compared(results: Sequence[tuple[str, dict[str, Any], dict[int, Result]]], metric: str, mode: str) -> Compared:
-    """From each setting's name, values, and result for each seed. The risk is shared out among the comparisons."""
-    confidence, settings = 1 - _RISK / max(len(results) - 1, 1), list[Setting]()
+    """Compare settings, given each one's name, values and results by seed. The first is the baseline."""
+    confidence = 1 - _ALPHA / max(len(results) - 1, 1)  # Bonferroni's correction
+    settings: list[Setting] = []
     for name, values, runs in results:
         scores = {seed: run.score for seed, run in runs.items() if run.score is not None}
         first = settings[0].scores if settings else {}
         differences = [score - first[seed] for seed, score in scores.items() if seed in first]
-        bounds = interval(differences, confidence) if len(differences) > 1 else None
-        settings.append(
-            Setting(
-                name,
-                values,
-                scores,
-                failures={seed: run.failure for seed, run in runs.items() if run.failure},
-                mean=statistics.fmean(scores.values()) if scores else None,
-                std=statistics.stdev(scores.values()) if len(scores) > 1 else None,
-                difference=statistics.fmean(differences) if differences else None,
-                interval=bounds,
-                verdict=_verdict(bounds, mode) if settings else "baseline",
-                curve=_curve([runs[seed].lines for seed in scores], metric),
-            )
+        bounds = confidence_interval(differences, confidence) if len(differences) > 1 else None
+        setting = Setting(
+            name,
+            values,
+            scores,
+            failures={seed: run.failure for seed, run in runs.items() if run.failure},
+            mean=statistics.fmean(scores.values()) if scores else None,
+            std=statistics.stdev(scores.values()) if len(scores) > 1 else None,
+            difference=statistics.fmean(differences) if differences else None,
+            interval=bounds,
+            verdict=_verdict(bounds, mode) if settings else "baseline",
+            curve=_curve([runs[seed].lines for seed in scores], metric),
         )
+        settings.append(setting)
     return Compared(metric, mode, confidence, settings)
+
+
+def confidence_interval(values: Sequence[float], confidence: float) -> tuple[float, float]:
+    """Returns Student's t interval for the mean of two or more values."""
+    from scipy.stats import t
+
+    standard_error = statistics.stdev(values) / math.sqrt(len(values))
+    margin = float(t.ppf((1 + confidence) / 2, df=len(values) - 1)) * standard_error
+    return statistics.fmean(values) - margin, statistics.fmean(values) + margin
 
 
 def _verdict(bounds: tuple[float, float] | None, mode: str) -> Verdict:
     if bounds is None:
         return "unknown"
-    return "noise" if bounds[0] <= 0 <= bounds[1] else "better" if (bounds[0] > 0) == (mode == "max") else "worse"
+    if bounds[0] <= 0 <= bounds[1]:
+        return "noise"
+    return "better" if (bounds[0] > 0) == (mode == "max") else "worse"
 
 
 def _curve(logs: Sequence[Sequence[Line]], metric: str) -> dict[str, list[float]]:
     curves = [{line["step"]: line[metric] for line in lines if metric in line} for lines in logs]
     steps = [step for step in (curves[0] if curves else ()) if all(step in curve for curve in curves)]
-    kinds: dict[str, Any] = {"mean": np.mean, "least": min, "most": max}
-    return {"step": steps} | {k: [float(f([c[step] for c in curves])) for step in steps] for k, f in kinds.items()}
+    values = [[float(curve[step]) for curve in curves] for step in steps]
+    means = [statistics.fmean(at_step) for at_step in values]
+    return {"step": steps, "mean": means, "least": list(map(min, values)), "most": list(map(max, values))}
 
 
 def _row(each: Setting) -> list[str]:

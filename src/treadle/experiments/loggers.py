@@ -8,11 +8,11 @@ from pathlib import Path
 from treadle.core.errors import missing_extra
 from treadle.runs.experiment import flattened
 from treadle.runs.logger import Logger, Start
-from treadle.runs.report.page import shown
+from treadle.runs.stored import as_text
 
 
 class TensorBoard(Logger):
-    """Writes to `log_dir`, by default `tensorboard` in the run's directory. After a resume, lost steps are dropped."""
+    """A callback that logs to TensorBoard, by default in `<run_dir>/tensorboard`. Resuming drops lost steps."""
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
@@ -20,15 +20,17 @@ class TensorBoard(Logger):
             from torch.utils.tensorboard import SummaryWriter
         except ImportError:
             raise missing_extra("tensorboard", "tensorboard") from None
-        self.log_dir, self._kind = log_dir, SummaryWriter
+        self.log_dir = log_dir
+        self._writer_class = SummaryWriter
 
     def _open(self, start: Start) -> None:
         folder = self.log_dir or (start.run_dir and Path(start.run_dir, "tensorboard"))
-        # Files are read in the order of their names, which begin with the second in which they were made.
+        # TensorBoard reads files in name order, and names begin with the time in seconds. So wait for a new second.
         while folder and any(Path(folder).glob(f"events.out.tfevents.{int(time.time()):010d}.*")):
             time.sleep(0.1)
-        is_shared = self.log_dir is not None and not start.step  # what is there may be another run's
-        self._writer = self._kind(folder and os.fspath(folder), purge_step=None if is_shared else start.step + 1)
+        is_shared = self.log_dir is not None and not start.step  # the folder may hold another run's events
+        purge_step = None if is_shared else start.step + 1
+        self._writer = self._writer_class(folder and os.fspath(folder), purge_step=purge_step)
 
     def _write(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
@@ -40,7 +42,7 @@ class TensorBoard(Logger):
 
 
 class MLflow(Logger):
-    """Logs to a run of `experiment` at `tracking_uri`, by default MLflow's own. A resume continues that run."""
+    """A callback that logs to one MLflow run in `experiment`, also after resuming. The URI defaults to MLflow's own."""
 
     def __init__(
         self, experiment: str = "treadle", *, tracking_uri: str | None = None, name: str | None = None
@@ -55,12 +57,12 @@ class MLflow(Logger):
 
     def _open(self, start: Start) -> None:
         self._client = client = self._mlflow.MlflowClient(self.tracking_uri)
-        settings = {self._key(name): shown(value)[:5000] for name, value in flattened(start.config).items()}
-        kept = start.run_dir and Path(start.run_dir, "mlflow-run.txt")
-        if kept and kept.is_file() and start.step:
-            self.run_id = kept.read_text().strip()
+        settings = {self._key(name): as_text(value)[:5000] for name, value in flattened(start.config).items()}
+        id_file = start.run_dir and Path(start.run_dir, "mlflow-run.txt")
+        if id_file and id_file.is_file() and start.step:
+            self.run_id = id_file.read_text().strip()
             before = client.get_run(self.run_id).data
-            # It cannot forget steps that were lost. They come again with the same values, so they are not sent twice.
+            # MLflow cannot delete lost steps. Resuming repeats them with the same values, so do not send them again.
             for name in before.metrics:
                 self._sent[name] = max(m.step for m in client.get_metric_history(self.run_id, name))
             client.update_run(self.run_id, status="RUNNING")
@@ -69,10 +71,11 @@ class MLflow(Logger):
                     client.set_tag(self.run_id, name, value)
             return
         found = client.get_experiment_by_name(self.experiment)
-        number = client.create_experiment(self.experiment) if found is None else found.experiment_id
-        self.run_id = client.create_run(number, run_name=self.name or (kept.parent.name if kept else None)).info.run_id
-        if kept:
-            kept.write_text(f"{self.run_id}\n")
+        experiment_id = client.create_experiment(self.experiment) if found is None else found.experiment_id
+        run_name = self.name or (id_file.parent.name if id_file else None)
+        self.run_id = client.create_run(experiment_id, run_name=run_name).info.run_id
+        if id_file:
+            id_file.write_text(f"{self.run_id}\n")
         for name, value in settings.items():
             client.log_param(self.run_id, name, value)
 
@@ -80,8 +83,9 @@ class MLflow(Logger):
         return re.sub(r"[^\w.\- ]|\.(?=\.)", "_", name)[:250]
 
     def _write(self, step: int, values: dict[str, float]) -> None:
-        now, make = int(1000 * time.time()), self._mlflow.entities.Metric
-        self._client.log_batch(self.run_id, [make(name, value, now, step) for name, value in values.items()])
+        now = int(1000 * time.time())
+        metrics = [self._mlflow.entities.Metric(name, value, now, step) for name, value in values.items()]
+        self._client.log_batch(self.run_id, metrics)
 
     def _close(self, status: str) -> None:
         ends = {"finished": "FINISHED", "stopped early": "FINISHED", "failed": "FAILED"}

@@ -12,9 +12,9 @@ PathLike = str | os.PathLike[str]
 
 
 def report(runs: PathLike | Iterable[PathLike], path: PathLike | None = None) -> Path:
-    """Write the page for the runs at or below some paths, and return where.
+    """Write one HTML report of all the runs at or below some directories, and return its path.
 
-    By default that is `report.html`: in the path if there is one, and otherwise in the working directory.
+    `path` defaults to `report.html`: in the directory if one is given, and in the working directory if several are.
     """
     paths = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     found = find_runs(paths)

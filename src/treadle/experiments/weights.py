@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from treadle.core.errors import CheckpointError, ConfigError, missing_extra, one_of, warn
 from treadle.core.modules import bare_state
+from treadle.core.tensors import tied_key
+from treadle.core.torch_compat import buffers_of
 from treadle.runs.checkpoint import DamagedFile, read_checkpoint
 from treadle.runs.directory import RunDirectory
 from treadle.runs.files import replacing
@@ -19,21 +21,9 @@ Which = Literal["best", "last"] | None
 
 
 def load_weights(model: M, run_dir: str | os.PathLike[str], which: Which = None) -> M:
-    """Give `model` a run's "best" or "last" weights, and return it. By default the best, if the run has any."""
-    weights, live = _weights_of(Path(run_dir).expanduser(), which)[0], bare_state(model)
-    shapes = [
-        {k: getattr(v, "shape", None) for k, v in each.items() if not nn.parameter.is_lazy(v)}
-        for each in (weights, live)
-    ]
-    problems = [f'it has no "{name}"' for name in live if name not in weights]
-    problems += [
-        f'its "{k}" is {list(shapes[0][k] or ())}, not {list(v or ())}'
-        for k, v in shapes[1].items()
-        if shapes[0].get(k, v) != v
-    ]
-    unset = {f"{path}.{name}".lstrip(".") for path, part in model.named_modules() for name in part._buffers}
-    problems += [f'this model has no "{name}"' for name in weights if name not in live and name not in unset]
-    if problems:
+    """Load a run's "best" or "last" weights into `model`, and return it. The default is the best, if there is one."""
+    weights, _ = _read_weights(Path(run_dir).expanduser(), which)
+    if problems := _mismatches(model, weights):
         raise CheckpointError(
             f"{run_dir} is a run of another model: {'; '.join(problems[:3])}. Build it as that run did."
         )
@@ -47,26 +37,39 @@ def export(run_dir: str | os.PathLike[str], path: str | os.PathLike[str] | None 
         from safetensors.torch import save
     except ImportError:
         raise missing_extra("safetensors", "export") from None
-    weights, about = _weights_of(Path(run_dir).expanduser(), which)
+    weights, metadata = _read_weights(Path(run_dir).expanduser(), which)
     target = Path(run_dir, "model.safetensors").expanduser() if path is None else Path(path).expanduser()
     if target.suffix != ".safetensors":
         raise ConfigError(f"{target} must end in .safetensors.")
     if others := [name for name, value in weights.items() if not isinstance(value, Tensor)]:
         raise ConfigError(f'safetensors holds only tensors, and "{others[0]}" is none. Use treadle.load_weights.')
-    # The format has no ties. Under each of its names, a tied weight loads strictly into any copy of the model.
-    seen, tensors = set[int](), {}
+    # safetensors refuses shared memory. A copy under each of a tied weight's names also lets the file load strictly.
     for name, weight in weights.items():
-        dense = weight.to_dense().contiguous()
-        tensors[name] = dense.clone() if dense.untyped_storage().data_ptr() in seen else dense
-        seen.add(dense.untyped_storage().data_ptr())
+        weights[name] = weight.to_dense().contiguous().clone()
     target.parent.mkdir(parents=True, exist_ok=True)
     with replacing(target) as file:
-        file.write(save(tensors, {"format": "pt", **about}))
+        file.write(save(weights, {"format": "pt", **metadata}))
     return target
 
 
-def _weights_of(path: Path, which: Which) -> tuple[dict[str, Any], dict[str, str]]:
-    """With `ema`, the average."""
+def _mismatches(model: nn.Module, weights: dict[str, Any]) -> list[str]:
+    """Returns the reasons why `weights` would not load into `model`."""
+    live = bare_state(model)
+    problems = [f'it has no "{name}"' for name in live if name not in weights]
+    for name, value in live.items():
+        if name not in weights or nn.parameter.is_lazy(value):
+            continue
+        saved = list(getattr(weights[name], "shape", ()))
+        wanted = list(getattr(value, "shape", ()))
+        if saved != wanted:
+            problems.append(f'its "{name}" is {saved}, not {wanted}')
+    # A buffer that is still None is missing from the state_dict, but can be loaded.
+    buffers = {f"{path}.{name}".lstrip(".") for path, part in model.named_modules() for name in buffers_of(part)}
+    return problems + [f'this model has no "{name}"' for name in weights if name not in live and name not in buffers]
+
+
+def _read_weights(path: Path, which: Which) -> tuple[dict[str, Any], dict[str, str]]:
+    """Returns a run's weights, averaged if it used `ema`, and metadata that says which they are."""
     one_of("which", which, (None, "best", "last"))
     directory = RunDirectory(path, keep=0)
     if not (directory.newest() or (path / "best.pt").is_file() or read_run(path)):
@@ -84,12 +87,8 @@ def _weights_of(path: Path, which: Which) -> tuple[dict[str, Any], dict[str, str
     if which == "best":
         raise ConfigError(f'{path} has no best model, as it has not been validated. Ask for "last".')
     weights = state["model"]
-    averages = {_place(weights[name]): each for name, each in (state["ema"] or {}).items()}  # tied names share one
+    averages = {tied_key(weights[name]): each for name, each in (state["ema"] or {}).items()}  # one name for each tie
     for name, value in weights.items():
-        if isinstance(value, Tensor) and _place(value) in averages:
-            weights[name] = averages[_place(value)].to(value.dtype)
+        if isinstance(value, Tensor) and tied_key(value) in averages:
+            weights[name] = averages[tied_key(value)].to(value.dtype)
     return weights, {"weights": "last", "step": str(state["position"]["step"])}
-
-
-def _place(tensor: Tensor) -> object:
-    return id(tensor) if tensor.is_sparse else (tensor.data_ptr(), tensor.shape)

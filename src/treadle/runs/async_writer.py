@@ -1,4 +1,4 @@
-"""Saving off the training thread: a quick copy into buffers that are kept, and the slow part in the background."""
+"""Asynchronous saving: training waits for a copy of the state, and a thread writes that copy to disk."""
 
 import mmap
 import threading
@@ -11,12 +11,13 @@ from torch import Tensor
 
 from treadle.runs.portable import portable
 
-_WORTH_KEEPING = 2**18  # bytes
-_SMALL, _BRIEF = 2**24, 0.1  # bytes, and seconds
+_MIN_BUFFER_BYTES = 2**18  # smaller tensors are simply cloned
+_SMALL_STATE_BYTES = 2**24
+_SMALL_STATE_WAIT_SECONDS = 0.1
 
 
 class AsyncWriter:
-    """One save is in flight at most, so there is one copy of the state."""
+    """Runs one save at a time, so that there is only one copy of the state. Its buffers are reused."""
 
     def __init__(self) -> None:
         self.failure: BaseException | None = None
@@ -25,19 +26,22 @@ class AsyncWriter:
         self._size = 0
 
     def snapshot(self, state: Any, copies: Container[int] = ()) -> Any:
-        """A portable copy of `state`, which stays as it is until the next. Tensors at `copies` are such already."""
+        """Returns a CPU copy of `state`, valid until the next call. `copies` has addresses that need no copying."""
         self.wait()
-        free, self._buffers, self._size, devices = self._buffers, defaultdict(list), 0, set()
+        free, self._buffers = self._buffers, defaultdict(list)
+        self._size = 0
+        devices = set()
 
         def copy(tensor: Tensor) -> Tensor:
             self._size += tensor.nbytes
             if tensor.is_cpu and tensor.data_ptr() in copies:
                 return tensor
-            if tensor.is_quantized or tensor.nbytes < _WORTH_KEEPING:
+            if tensor.is_quantized or tensor.nbytes < _MIN_BUFFER_BYTES:
                 return tensor.to("cpu", copy=True)
-            kind = tensor.shape, torch.empty_like(tensor, device="meta").stride(), tensor.dtype, tensor.is_cuda
-            self._buffers[kind].append(buffer := free[kind].pop() if free[kind] else _buffer(*kind))
-            devices.update([tensor.device] * tensor.is_cuda)
+            spec = tensor.shape, torch.empty_like(tensor, device="meta").stride(), tensor.dtype, tensor.is_cuda
+            self._buffers[spec].append(buffer := free[spec].pop() if free[spec] else _buffer(*spec))
+            if tensor.is_cuda:
+                devices.add(tensor.device)
             return buffer.copy_(tensor, non_blocking=tensor.is_cuda)
 
         copied = portable(state, move=copy)
@@ -54,16 +58,16 @@ class AsyncWriter:
 
         self._thread = threading.Thread(target=run, name="treadle-save", daemon=True)
         self._thread.start()
-        if self._size < _SMALL:  # that is mostly Python's work, so training could not go on beside it
-            self._thread.join(_BRIEF)
+        if self._size < _SMALL_STATE_BYTES:  # such a save mostly holds the GIL, so training could not overlap it
+            self._thread.join(_SMALL_STATE_WAIT_SECONDS)
         if self.failure is not None:
             self.wait()
 
     def wait(self) -> None:
-        """Until the last save is durable. Raises what kept it from being so."""
+        """Wait until the last save is on disk, and raise its error if it failed."""
         if self._thread is not None:
             self._thread.join()
-        self._thread, failure, self.failure = None, self.failure, None
+        failure, self.failure = self.failure, None
         if failure is not None:
             raise failure
 
@@ -77,7 +81,7 @@ class AsyncWriter:
 def _buffer(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, is_pinned: bool) -> Tensor:
     if is_pinned:
         return torch.empty_strided(shape, strides, dtype=dtype, device="cpu", pin_memory=True)
-    # Shared memory, as ordinary pages would have to be duplicated when written after a worker was forked.
-    at_once = {"flags": mmap.MAP_SHARED | mmap.MAP_POPULATE} if hasattr(mmap, "MAP_POPULATE") else {}
-    memory = mmap.mmap(-1, shape.numel() * dtype.itemsize, **at_once)
+    # Shared memory, because each private page would be copied on its first write after a worker is forked.
+    prefault = {"flags": mmap.MAP_SHARED | mmap.MAP_POPULATE} if hasattr(mmap, "MAP_POPULATE") else {}
+    memory = mmap.mmap(-1, shape.numel() * dtype.itemsize, **prefault)
     return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)

@@ -1,7 +1,7 @@
-"""Checkpoint files: ordinary torch files, sealed with a checksum.
+"""Checkpoint files: ordinary torch files with a checksum, because `torch.load` does not notice a flipped bit.
 
-A torch file is a zip archive, and `torch.load` notices no flipped bit. The seal is the archive's comment:
-`treadle-crc32:` and eight hex digits over every byte before it. Other readers pass over it.
+A torch file is a zip archive. The checksum is the archive's comment, which other readers ignore:
+`treadle-crc32:` and eight hex digits, the CRC-32 of every byte before it.
 """
 
 import os
@@ -20,8 +20,8 @@ from treadle.runs.portable import portable
 
 FORMAT = 1
 
-_SEAL = b"treadle-crc32:"
-_SEAL_SIZE = len(_SEAL) + 8
+_PREFIX = b"treadle-crc32:"
+_COMMENT_SIZE = len(_PREFIX) + 8
 _ZIP_END, _ZIP_END_SIZE = b"PK\x05\x06", 22  # an archive's last record, which ends in the comment's length
 
 
@@ -30,13 +30,13 @@ class DamagedFile(CheckpointError):
 
 
 def write_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
-    """Write `state` atomically, under the format number."""
+    """Write `state` atomically, with the format number and a checksum."""
     state = portable({"format": FORMAT, **state})
     with replacing(path) as file:
         torch.save(state, file)
         file.seek(-2, os.SEEK_END)
-        file.write(struct.pack("<H", _SEAL_SIZE))
-        file.write(_seal(file, file.tell()))
+        file.write(struct.pack("<H", _COMMENT_SIZE))
+        file.write(_checksum_comment(file, file.tell()))
         file.flush()
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
             raise CheckpointError(
@@ -54,7 +54,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             state = torch.load(file, map_location="cpu", weights_only=True)
     except DamagedFile:
         raise
-    except Exception as error:  # a network, a permission, memory: the file may be sound, so it is not passed over
+    except Exception as error:  # such as a network or permission error: the file may be intact, so do not skip it
         raise CheckpointError(f"cannot read {path}: {error!r}. Fix that and run again.") from error
     if not isinstance(state, dict) or not isinstance(state.get("format"), int):
         raise DamagedFile(f"{path} is not a Treadle checkpoint")
@@ -66,31 +66,31 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return state
 
 
-def is_sealed(path: Path) -> bool:
-    """Whether Treadle wrote this file."""
+def has_checksum(path: Path) -> bool:
+    """Returns True if the file ends in Treadle's checksum comment, so that Treadle wrote it."""
     try:
         with path.open("rb") as file:
-            file.seek(-_SEAL_SIZE, os.SEEK_END)
-            return file.read().startswith(_SEAL)
+            file.seek(-_COMMENT_SIZE, os.SEEK_END)
+            return file.read().startswith(_PREFIX)
     except OSError:
         return False
 
 
 def _verify(file: BinaryIO, path: Path) -> None:
     size = file.seek(0, os.SEEK_END)
-    file.seek(max(0, size - _SEAL_SIZE))
+    file.seek(max(0, size - _COMMENT_SIZE))
     tail = file.read()
-    if tail.startswith(_SEAL):
-        sound = tail == _seal(file, size - _SEAL_SIZE)
+    if tail.startswith(_PREFIX):
+        is_intact = tail == _checksum_comment(file, size - _COMMENT_SIZE)
     elif tail[-_ZIP_END_SIZE:].startswith(_ZIP_END) and tail.endswith(b"\0\0"):
-        sound = _archive_is_sound(file)  # the user edited it, and saved it with torch.save
+        is_intact = _zip_is_intact(file)  # the user edited it, and saved it with torch.save
     else:
         raise DamagedFile(f"{path} is damaged: {'its end is missing' if size else 'it is empty'}")
-    if not sound:
+    if not is_intact:
         raise DamagedFile(f"{path} is damaged: its checksum does not match")
 
 
-def _archive_is_sound(file: BinaryIO) -> bool:
+def _zip_is_intact(file: BinaryIO) -> bool:
     try:
         with zipfile.ZipFile(file) as archive:
             return archive.testzip() is None
@@ -98,10 +98,10 @@ def _archive_is_sound(file: BinaryIO) -> bool:
         return False
 
 
-def _seal(file: BinaryIO, size: int) -> bytes:
-    """The seal for the first `size` bytes. It leaves the file's position there."""
+def _checksum_comment(file: BinaryIO, size: int) -> bytes:
+    """Returns the comment for the first `size` bytes, and leaves the file's position after them."""
     file.seek(0)
     checksum = 0
     while chunk := file.read(min(1 << 20, size - file.tell())):
         checksum = zlib.crc32(chunk, checksum)
-    return _SEAL + b"%08x" % checksum
+    return _PREFIX + b"%08x" % checksum

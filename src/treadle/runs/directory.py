@@ -1,4 +1,4 @@
-"""The run directory: who owns it, what is in it, and which checkpoint to continue from."""
+"""The run directory: its lock, its files, and which checkpoint to resume from."""
 
 import contextlib
 import json
@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from treadle.core.errors import CheckpointError, ConfigError, ResumeError, warn
-from treadle.runs.checkpoint import FORMAT, DamagedFile, is_sealed, read_checkpoint, write_checkpoint
+from treadle.runs.checkpoint import FORMAT, DamagedFile, read_checkpoint, write_checkpoint
 from treadle.runs.files import remove_unfinished, replacing, writing
 from treadle.runs.log import MetricsLog
+from treadle.runs.report import page
+from treadle.runs.retention import checkpoints_to_delete
+from treadle.runs.stored import StoredRun, read_run
 
 _CHECKPOINT_NAME = re.compile(r"step-(\d{8,})\.pt")
 
@@ -30,7 +33,7 @@ class RunDirectory:
 
     @contextlib.contextmanager
     def owned(self) -> Iterator[None]:
-        """Hold the directory against other processes. The system lets go if this one dies."""
+        """Lock the directory against other processes. The operating system releases the lock if this one dies."""
         import filelock
 
         try:
@@ -53,37 +56,39 @@ class RunDirectory:
             lock.release()
 
     def latest(self) -> dict[str, Any] | None:
-        """The newest sound checkpoint, or None if the run has never saved one."""
-        self.record = self._read_record()
-        faults: list[str] = []
+        """Load the newest intact checkpoint. Returns None if the run has never saved one."""
+        stored = read_run(self.path)  # resuming needs only a checkpoint, and rewrites a damaged run.json
+        self.record = stored.record if stored and "versions" in stored.record else {}
+        problems: list[str] = []
         for path in reversed(self._checkpoints()):
             try:
                 state = read_checkpoint(path)
                 if "position" not in state:
                     raise DamagedFile(f"{path} holds no run to continue")
             except DamagedFile as error:
-                faults.append(str(error))
+                problems.append(str(error))
                 self._damaged.append(path)
                 continue
-            if faults:
-                warn("damaged-checkpoint", f"{'; '.join(faults)}. Continuing from {path}.")
+            if problems:
+                warn("damaged-checkpoint", f"{'; '.join(problems)}. Continuing from {path}.")
             return state
-        if faults or self.record.get("step") is not None:
+        if problems or self.record.get("step") is not None:
             raise CheckpointError(
                 f"{self.path} holds a run but no checkpoint to continue from: "
-                f"{'; '.join(faults) or f'{self._folder} is missing or empty'}. Restore one from a backup, "
+                f"{'; '.join(problems) or f'{self._folder} is missing or empty'}. Restore one from a backup, "
                 "or start over in another run_dir."
             )
-        self._refuse_others_files()
+        self._refuse_foreign_files()
         return None
 
     def begin(self, logged_step: int, record: Mapping[str, Any]) -> None:
-        """Clear up after any crash, and start writing."""
+        """Clean up after any crash, write `run.json`, and open the log to continue after `logged_step`."""
+        page.load_template()  # not in the save thread: a worker forked during an import inherits its lock
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
             remove_unfinished(self.path)
             remove_unfinished(self._folder)
-            for path in self._damaged:  # set aside, or pruning would keep them in place of sound ones
+            for path in self._damaged:  # renamed, so that they do not count among the checkpoints to keep
                 path.replace(path.with_name(f"{path.name}.damaged"))
         self.update_record({"format": FORMAT, "started": self.record.get("started", _now()), **record})
         self._log = MetricsLog(self.path / "metrics.jsonl", logged_step)
@@ -93,13 +98,13 @@ class RunDirectory:
         if all(key in self.record and self.record[key] == value for key, value in changes.items()):
             return
         record = {**self.record, **changes, "updated": _now()}
-        # The first write marks the directory as a run's. A checkpoint can remake what later ones add.
+        # Only the first write, which marks the directory as a run's, needs fsync. A checkpoint has the rest.
         with replacing(self.path / "run.json", durably=not self.record) as file:
             file.write(json.dumps(record, indent=2, allow_nan=False).encode() + b"\n")
         self.record = record
 
     def save_json(self, name: str, content: Mapping[str, Any]) -> None:
-        """Write a file beside the checkpoints, unless it is there already."""
+        """Write a file beside the checkpoints, unless it already has this content."""
         text = json.dumps(content, indent=2).encode() + b"\n"
         with contextlib.suppress(OSError):
             if (self.path / name).read_bytes() == text:
@@ -117,7 +122,7 @@ class RunDirectory:
         assert self._log is not None
         self._log.sync()
         write_checkpoint(self._folder / f"step-{step:08d}.pt", state)
-        for path in [path for path in self._checkpoints() if is_sealed(path)][: -self.keep]:
+        for path in checkpoints_to_delete(self._checkpoints(), self.keep):
             with contextlib.suppress(OSError):  # Windows refuses while another program has it open
                 path.unlink()
 
@@ -126,7 +131,7 @@ class RunDirectory:
         write_checkpoint(self.path / "best.pt", best)
 
     def holds_best(self, step: int, score: float) -> bool:
-        """Whether `best.pt` is sound, and is this one."""
+        """Returns True if `best.pt` is intact, and has this step and score."""
         try:
             best = read_checkpoint(self.path / "best.pt")
         except CheckpointError:
@@ -134,36 +139,25 @@ class RunDirectory:
         return (best.get("step"), best.get("score")) == (step, score)
 
     def write_report(self, *, if_missing: bool = False) -> None:
-        """It is for people, and not worth ending a run for."""
-        from treadle.runs.report.page import FILE, write_page
-        from treadle.runs.stored import StoredRun
-
+        """Write `report.html`. A failure to write is ignored, since the report is not worth ending a run for."""
+        path = self.path / page.FILE
         with contextlib.suppress(CheckpointError):
-            if self.record and not (if_missing and (self.path / FILE).exists()):
-                write_page([StoredRun(self.path, self.record, is_open=True)], self.path / FILE)
+            if self.record and not (if_missing and path.exists()):
+                page.write_page([StoredRun(self.path, self.record, is_open=True)], path)
 
     def newest(self) -> str:
-        """The name of the newest checkpoint that this machine sees, if any."""
+        """Returns the name of the newest checkpoint that this machine sees, or "" if there is none."""
         return max((path.name for path in self._checkpoints()), default="")
 
     def _checkpoints(self) -> list[Path]:
-        """From oldest to newest."""
+        """Returns the checkpoints' paths, oldest first."""
         names = os.listdir(self._folder) if self._folder.is_dir() else []
         steps = {name: int(match[1]) for name in names if (match := _CHECKPOINT_NAME.fullmatch(name))}
         return [self._folder / name for name in sorted(steps, key=steps.__getitem__)]
 
-    def _read_record(self) -> dict[str, Any]:
-        """`run.json` is for people and tools. Resuming needs only a checkpoint, and writes it afresh."""
-        try:
-            record = json.loads((self.path / "run.json").read_bytes(), parse_constant=str)
-        except (OSError, ValueError):
-            return {}
-        return record if isinstance(record, dict) and {"format", "versions", "status"} <= set(record) else {}
-
-    def _refuse_others_files(self) -> None:
-        found = [
-            name for name in ("run.json", "metrics.jsonl", "best.pt", "encoding.json") if (self.path / name).exists()
-        ]
+    def _refuse_foreign_files(self) -> None:
+        names = ("run.json", "metrics.jsonl", "best.pt", "encoding.json")
+        found = [name for name in names if (self.path / name).exists()]
         if found and not self.record:
             raise ConfigError(
                 f"run_dir {self.path} holds no Treadle run, but has {' and '.join(found)}, which a new run "

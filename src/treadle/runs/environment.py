@@ -1,4 +1,4 @@
-"""What a run ran on, for the record."""
+"""The software, hardware and git commit that `run.json` records."""
 
 import platform
 import subprocess
@@ -12,9 +12,11 @@ import torch
 from treadle.core.ranks import ranks
 from treadle.core.version import __version__
 
+_GIT_STATUS = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
+
 
 def environment(device: torch.device) -> dict[str, Any]:
-    """The versions, device and settings that the last bits of a result depend on."""
+    """Returns the versions, device and settings that bit-for-bit reproducibility depends on."""
     return {
         "versions": {
             "treadle": __version__,
@@ -31,27 +33,15 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 
 def git_state() -> dict[str, Any] | None:
-    """The commit of the working directory's repository, or else of the script's, and whether it is edited."""
+    """Returns the commit and dirty flag of the working directory's repository, or else of the script's."""
     script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or ".").parent
-    for folder in [Path(), *([] if "site-packages" in script.parts or script.name == "bin" else [script])]:
+    is_installed = "site-packages" in script.parts or script.name == "bin"
+    for folder in [Path()] if is_installed else [Path(), script]:
         try:
-            described = subprocess.run(
-                [
-                    "git",
-                    "--no-optional-locks",
-                    "status",
-                    "--porcelain=v2",
-                    "--branch",
-                    "--untracked-files=no",
-                ],
-                cwd=folder,
-                capture_output=True,
-                check=True,
-                timeout=5,
-            )
+            status = subprocess.run(_GIT_STATUS, cwd=folder, capture_output=True, check=True, timeout=5)
         except (OSError, subprocess.SubprocessError):
             continue
-        lines = described.stdout.decode(errors="replace").splitlines()
+        lines = status.stdout.decode(errors="replace").splitlines()
         commit = next((line.split()[-1] for line in lines if line.startswith("# branch.oid")), "(initial)")
         if commit != "(initial)":
             return {"commit": commit, "dirty": any(not line.startswith("#") for line in lines)}

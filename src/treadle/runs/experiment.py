@@ -1,4 +1,4 @@
-"""Descriptions of an experiment, as `{dotted name: plain value}`, and the differences between two."""
+"""An experiment's signature, `{dotted name: JSON value}`, and the differences that stop a run from resuming."""
 
 import argparse
 import dataclasses
@@ -16,14 +16,14 @@ import torch
 
 from treadle.core.errors import ConfigError, ResumeError
 
-_MAY_CHANGE = ("epochs", "steps", "num_workers", "accumulate")  # the last is compared elsewhere, times the ranks
-# Under these, a name on one side only is a difference. Elsewhere it comes of another version of torch or
-# of Treadle, which describes more or less.
-_CLOSED = ("config.", "model.", "loss_fn.")
-# The saved state does not fit what these describe.
-_FIXED = re.compile(r"model\.|loss_fn\.|phases$|(phase\.[^.]+\.)?optimizer\.(class|parameters)$")
+_MAY_CHANGE = ("epochs", "steps", "num_workers", "accumulate")  # `accumulate * ranks` is compared separately
+# Under these prefixes, a name that only one signature has is a change. Elsewhere it only means that another
+# version of torch or Treadle records more or fewer names.
+_STRICT_PREFIXES = ("config.", "model.", "loss_fn.")
+# Changes to these can never be accepted, because the saved state would not load.
+_UNCHANGEABLE = re.compile(r"model\.|loss_fn\.|phases$|(phase\.[^.]+\.)?optimizer\.(class|parameters)$")
 _ABSENT = "(absent)"
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 
 
 class Change(NamedTuple):
@@ -33,7 +33,7 @@ class Change(NamedTuple):
 
 
 def plain(value: Any, name: str) -> Any:
-    """A setting as JSON values that are the same in every process."""
+    """Convert a setting to JSON values that are the same in every process. `name` is for the error message."""
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, np.generic | np.ndarray | torch.Tensor):
@@ -64,7 +64,7 @@ def plain(value: Any, name: str) -> Any:
 
 
 def flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested dicts as one, with dotted names."""
+    """Flatten nested dicts into one, with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
@@ -72,15 +72,15 @@ def flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def changes_between(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
-    """The differences that make it another experiment."""
+    """Returns the differences between two signatures that make them different experiments."""
     changes = []
     for name in {**old, **new}:
         setting = name.rpartition(".")[2]
         if name.startswith("config.") and (setting in _MAY_CHANGE or setting.endswith("_every")):
             continue
         before, after = old.get(name, _ABSENT), new.get(name, _ABSENT)
-        comparable = name.startswith(_CLOSED) or (name in old and name in new)
-        lazy = name.startswith(("model.", "loss_fn.")) and None in (before, after)  # no shape yet
+        comparable = name.startswith(_STRICT_PREFIXES) or (name in old and name in new)
+        lazy = name.startswith(("model.", "loss_fn.")) and None in (before, after)  # a lazy layer has no shape yet
         if comparable and not lazy and before != after:
             changes.append(Change(name, before, after))
     return changes
@@ -91,18 +91,18 @@ def refuse_unaccepted(changes: list[Change], accepted: Collection[str], run_dir:
     refused = [
         change
         for change in changes
-        if _FIXED.match(change.name) or not any(f".{name}." in f".{change.name}." for name in accepted)
+        if _UNCHANGEABLE.match(change.name) or not any(f".{name}." in f".{change.name}." for name in accepted)
     ]
     if not refused:
         return
     lines = [f"{run_dir} holds a run of another experiment:"]
-    lines += [f"  {name}: was {old}, is now {new}" for name, old, new in refused[:_MOST_LISTED]]
-    if len(refused) > _MOST_LISTED:
-        lines.append(f"  and {len(refused) - _MOST_LISTED} more")
+    lines += [f"  {name}: was {old}, is now {new}" for name, old, new in refused[:_MAX_LISTED]]
+    if len(refused) > _MAX_LISTED:
+        lines.append(f"  and {len(refused) - _MAX_LISTED} more")
     if any({"indices", "values"} & set(change.name.split(".")) for change in refused):
         lines.append("If the data or its split is random, call treadle.seed before making it.")
     lines.append("To start a new run, give another run_dir (--run-dir).")
-    if any(_FIXED.match(change.name) for change in refused):
+    if any(_UNCHANGEABLE.match(change.name) for change in refused):
         lines.append("To continue this one, undo the change: the saved state does not fit it.")
     else:
         names = list(dict.fromkeys([*accepted, *(_short(change.name) for change in refused)]))
@@ -113,5 +113,6 @@ def refuse_unaccepted(changes: list[Change], accepted: Collection[str], run_dir:
 
 
 def _short(name: str) -> str:
+    """Returns the part of a dotted name to suggest for `accept_changes`."""
     parts = name.split(".")
     return parts[-1] if parts[0] in ("config", "optimizer", "phase") or name == "train.batch_size" else parts[0]

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def figure_for(path: str | os.PathLike[str] | None, figsize: tuple[float, float]) -> "Figure":
-    """Pyplot's, unless it is for a file, which needs no display."""
+    """Returns a pyplot figure or, if it is to be saved to `path`, a standalone one that needs no display."""
     from matplotlib.figure import Figure
 
     if path is not None:
@@ -19,7 +19,7 @@ def figure_for(path: str | os.PathLike[str] | None, figsize: tuple[float, float]
 
     figure = pyplot.figure(figsize=figsize, layout="constrained")
     if "inline" in pyplot.get_backend():
-        # A notebook shows a figure for being a cell's value, and at the cell's end for being open. Once is enough.
+        # Jupyter would draw it twice: as the cell's value, and as an open figure when the cell ends.
         def show_once() -> None:
             pyplot.close(figure)
             delattr(figure, "_ipython_display_")
@@ -30,7 +30,7 @@ def figure_for(path: str | os.PathLike[str] | None, figsize: tuple[float, float]
 
 
 def written(figure: "Figure", path: str | os.PathLike[str] | None) -> "Figure":
-    """The figure, once it is in its file, if it is for one."""
+    """Save the figure if there is a `path`, and return it."""
     if path is not None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, dpi=120)
@@ -38,4 +38,4 @@ def written(figure: "Figure", path: str | os.PathLike[str] | None) -> "Figure":
 
 
 def literal(text: str) -> str:
-    return text.replace("$", r"\$")  # or matplotlib reads a user's name as a formula
+    return text.replace("$", r"\$")  # matplotlib would read text between dollar signs as a formula

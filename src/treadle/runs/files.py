@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old one or the new one, never a part."""
+"""Atomic writes: a crash leaves the old file or the new one, never a partial one."""
 
 import contextlib
 import os
@@ -8,13 +8,13 @@ from typing import BinaryIO
 
 from treadle.core.errors import CheckpointError
 
-_UNFINISHED = ".treadle-tmp"
+_TEMPORARY_SUFFIX = ".treadle-tmp"
 
 
 @contextlib.contextmanager
 def replacing(path: Path, *, durably: bool = True) -> Iterator[BinaryIO]:
-    """A temporary file that becomes `path` if the block ends well. `durably` waits for the disk to have it."""
-    temporary = path.with_name(f".{path.name}{_UNFINISHED}")
+    """Yields a temporary file, which is renamed to `path` unless the block raises. `durably` adds an fsync."""
+    temporary = path.with_name(f".{path.name}{_TEMPORARY_SUFFIX}")
     try:
         with writing(path):
             with temporary.open("w+b") as file:
@@ -37,7 +37,7 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except (OSError, RuntimeError) as error:
         cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, OSError):  # torch.save hides it behind its own
+        while cause is not None and not isinstance(cause, OSError):  # torch.save wraps it in a RuntimeError
             cause = cause.__context__
         raise CheckpointError(
             f"cannot write {path}: {cause.strerror or cause if cause else error}. Earlier checkpoints are "
@@ -47,12 +47,12 @@ def writing(path: Path) -> Iterator[None]:
 
 def remove_unfinished(folder: Path) -> None:
     """Delete the temporary files that a killed process left."""
-    for path in folder.glob(f".*{_UNFINISHED}"):
+    for path in folder.glob(f".*{_TEMPORARY_SUFFIX}"):
         path.unlink()
 
 
 def _sync_folder(folder: Path) -> None:
-    """Make a rename survive a power cut. Windows, and some network file systems, cannot be asked to."""
+    """Make a rename survive a power cut. Windows, and some network file systems, do not support this."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class History(dict[str, list[Any]]):
-    """Columns of equal length, with a row for each validation. A missing value is None."""
+    """A run's results: a dict of equal-length lists, with one row for each validation. A missing value is None."""
 
     def __missing__(self, column: str) -> list[Any]:
         if self:
@@ -22,8 +23,8 @@ class History(dict[str, list[Any]]):
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw the learning curves, a panel for each quantity, and return the figure.
 
-        With `path` it writes that file and needs no display. Without, the figure is pyplot's: a notebook
-        shows it, and in a script `matplotlib.pyplot.show()` does.
+        With `path` it writes that file and needs no display. Without `path` it is a pyplot figure: a notebook
+        shows it, and a script can call `matplotlib.pyplot.show()`.
         """
         from matplotlib.ticker import MaxNLocator
 
@@ -32,15 +33,15 @@ class History(dict[str, list[Any]]):
         rows = math.ceil(len(panels) / columns)
         figure = figure_for(path, figsize=(4.2 * columns, 3.2 * rows))
         epochs = self.get("epoch", [])
-        across = "epoch" if epochs == list(range(1, len(epochs) + 1)) else "step"
+        x_column = "epoch" if epochs == list(range(1, len(epochs) + 1)) else "step"
         colours: dict[str, str] = {"train": "C0"}
         for number, (quantity, curves) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(rows, columns, number)
             for label, values in curves.items():
-                points = [(x, y) for x, y in zip(self[across], values, strict=True) if y is not None]
+                points = [(x, y) for x, y in zip(self[x_column], values, strict=True) if y is not None]
                 colour = colours.setdefault(label, f"C{len(colours)}")
                 axes.plot(*zip(*points, strict=True), color=colour, marker=".", label=literal(label))
-            axes.set(xlabel=across, title=literal(quantity))
+            axes.set(xlabel=x_column, title=literal(quantity))
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
             axes.grid(alpha=0.3)
             if axes.lines and quantity != "learning rate":
@@ -57,10 +58,10 @@ class History(dict[str, list[Any]]):
 
 
 def panels_of(columns: Collection[str]) -> dict[str, dict[str, str]]:
-    """Columns by quantity and label, so that `train_loss` and each validation set's loss share a panel."""
-    named = [name[6:-5] for name in columns if name.startswith("valid_") and name.endswith("_loss")]
-    sets = [] if "valid_loss" in columns else [name for name in named if f"train_{name}_loss" not in columns]
-    prefixes = [*(f"valid_{name}_" for name in sorted(sets, key=len, reverse=True)), "valid_", "train_"]
+    """Group columns as `{quantity: {data set: column}}`, so that training and validation losses share a panel."""
+    matches = [re.fullmatch("valid_(.*)_loss", name, re.DOTALL) for name in columns if "valid_loss" not in columns]
+    set_names = [match[1] for match in matches if match and f"train_{match[1]}_loss" not in columns]
+    prefixes = [*(f"valid_{name}_" for name in sorted(set_names, key=len, reverse=True)), "valid_", "train_"]
     panels: dict[str, dict[str, str]] = {}
     for name in columns:
         if prefix := next((prefix for prefix in prefixes if name.startswith(prefix)), None):

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one line a step, in order."""
+"""`metrics.jsonl`: a run's log, in step order, with at most one line for a step."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from treadle.runs.files import writing
 
 
 class MetricsLog:
-    """The log of a run that continues from `step`. Later lines, from work that was lost, are dropped."""
+    """Appends to the log after `step`. Opening it drops any later lines, which are from steps lost in a crash."""
 
     def __init__(self, path: Path, step: int) -> None:
         self.path = path
@@ -24,7 +24,7 @@ class MetricsLog:
             self._file.seek(end)
 
     def write(self, record: Mapping[str, Any]) -> None:
-        """Add a line, or add to the last one if it is for the same step."""
+        """Add a line, or merge the record into the last line if that is for the same step."""
         # JSON has no NaN, and most readers refuse Python's spelling of it.
         line = {k: v if v is None or math.isfinite(v) else None for k, v in record.items()}
         with writing(self.path):
@@ -34,11 +34,11 @@ class MetricsLog:
                 self._file.truncate()
             self._last, self._last_start = line, self._file.tell()
             data = json.dumps(line).encode() + b"\n"
-            while data:  # a disk that is filling takes a part before it refuses
+            while data:  # a nearly full disk may accept only part of a write
                 data = data[self._file.write(data) :]
 
     def sync(self) -> None:
-        """Make the lines durable, so that a checkpoint is never ahead of them."""
+        """Flush the log to disk, so that a checkpoint is never ahead of it."""
         with writing(self.path):
             os.fsync(self._file.fileno())
 
@@ -46,7 +46,7 @@ class MetricsLog:
         self._file.close()
 
     def _find_last(self, step: int) -> tuple[dict[str, Any], int, int]:
-        """The last whole line at or before `step`, and its start and end. It reads from the end."""
+        """Returns the last complete line at or before `step`, with the offsets of its start and end."""
         if self.path.stat().st_size == 0:
             return {}, 0, 0
         with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as text:
@@ -57,6 +57,6 @@ class MetricsLog:
                     if (record := json.loads(text[start:end]))["step"] <= step:
                         return record, start, end
                 except (ValueError, KeyError, TypeError):
-                    pass  # torn by a crash
+                    pass  # a crash left the line incomplete
                 end = start
         return {}, 0, 0

@@ -1,4 +1,4 @@
-"""What the callbacks for trackers have in common: they get the log's lines, and cannot end a run."""
+"""The base of the TensorBoard and MLflow callbacks. A tracker that fails gives a warning, and never ends a run."""
 
 import contextlib
 import time
@@ -8,34 +8,36 @@ from typing import Any, NamedTuple
 
 from treadle.core.errors import TreadleWarning, warn
 
-_REST = 60.0  # seconds for which a tracker that has failed is left alone
+_RETRY_SECONDS = 60.0  # how long to wait before trying a failed tracker again
 
 
 class Start(NamedTuple):
     run_dir: Path | None
     config: Mapping[str, Any]
-    step: int  # that the run continues from
+    step: int  # the step that the run resumes from, or 0
 
 
 class Logger:
-    """Sends each column once for each step."""
+    """Sends log lines to a tracker, each column at most once a step. Subclasses implement the last three methods."""
 
     def __init__(self) -> None:
         self._is_open = self._has_warned = False
 
     def begin(self, start: Start) -> None:
-        self._start, self._resting_until = start, 0.0
+        self._start = start
+        self._retry_at = 0.0
         self._sent: dict[str, int] = {}  # the last step of each column
         self.send({"step": start.step})
 
     def send(self, line: Mapping[str, Any]) -> None:
-        if time.monotonic() < self._resting_until:
+        if time.monotonic() < self._retry_at:
             return
-        with self._harmless():
+        with self._errors_as_warnings():
             if not self._is_open:
                 self._open(self._start)
                 self._is_open = True
-            step, given = line["step"], {self._key(k): v for k, v in line.items() if k != "step" and v is not None}
+            step = line["step"]
+            given = {self._key(k): v for k, v in line.items() if k != "step" and v is not None}
             if values := {name: value for name, value in given.items() if self._sent.get(name, -1) < step}:
                 self._write(step, values)
                 self._sent |= dict.fromkeys(values, step)
@@ -43,15 +45,15 @@ class Logger:
     def end(self, status: str) -> None:
         if self._is_open:
             self._is_open = False
-            with self._harmless():
+            with self._errors_as_warnings():
                 self._close(status)
 
     @contextlib.contextmanager
-    def _harmless(self) -> Iterator[None]:
+    def _errors_as_warnings(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._resting_until = time.monotonic() + _REST
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
             if not self._has_warned:
                 self._has_warned = True
                 with contextlib.suppress(TreadleWarning):  # even where warnings are errors

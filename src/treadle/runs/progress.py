@@ -1,5 +1,6 @@
-"""What a run shows: a live bar on a terminal, plain lines anywhere else."""
+"""Progress displays: a live bar on a terminal or in a notebook, and plain lines anywhere else."""
 
+import html
 import math
 import os
 import sys
@@ -7,21 +8,19 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.runs.report.markup import tag
-
 Record = Mapping[str, Any]
 
 
 class Progress:
-    """Shows nothing but messages. The loop calls `show` when the clock has passed `due`."""
+    """The display for `progress=False`, and the others' base. Call `show` once `perf_counter()` passes `due`."""
 
     due = math.inf
 
     def start(self, place: Record, steps: int | None, epochs: int | None) -> None:
-        """Training begins at an epoch and a step, and will end at `steps` and `epochs` where those are known."""
+        """Begin at the epoch and step in `place`. `steps` and `epochs` are the run's totals, if known."""
 
     def show(self, record: Record, activity: str = "") -> None:
-        """Display where the run is."""
+        """Display the current step, loss and speed."""
 
     def row(self, row: Record, *, best: bool) -> None:
         """Display a row of the history."""
@@ -30,70 +29,64 @@ class Progress:
         """Display a note, or how the run ended."""
 
     def say(self, line: str) -> None:
-        """Print a line that the user must see, whatever they chose."""
-        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-        try:
-            print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-        except OSError:  # Ctrl-C also ends the `tee` that reads this, and the run must still save
-            with open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        """Print a line that the user must see, even with `progress=False`."""
+        safe_print(line)
 
     def close(self) -> None:
-        """Give the terminal back."""
+        """Restore the terminal."""
 
 
-class Silence(Progress):
-    """For all ranks but the first."""
+class SilentProgress(Progress):
+    """Prints nothing at all, for ranks other than 0."""
 
     def say(self, line: str) -> None:
         pass
 
 
 class PlainProgress(Progress):
-    """A line for each row of the history, and one now and then between them."""
+    """Prints a line for each row of the history, and one every `interval` seconds in between."""
 
     interval = 15.0
 
     def start(self, place: Record, steps: int | None, epochs: int | None) -> None:
-        self._first, self._steps, self._epochs = place["step"], steps, epochs
+        self._first_step = place["step"]
+        self._steps = steps
+        self._epochs = epochs
         self._began = time.perf_counter()
-        self._postpone()
+        self._reset_timer()
 
     def show(self, record: Record, activity: str = "") -> None:
         self.say(self._line(record, activity))
-        self._postpone()
+        self._reset_timer()
 
     def row(self, row: Record, *, best: bool) -> None:
-        self.say(f"{_out_of('epoch', row['epoch'], self._epochs)}  {self._line(row, 'best' * best)}")
-        self._postpone()
+        self.say(f"{_out_of('epoch', row['epoch'], self._epochs)}  {self._line(row, 'best' if best else '')}")
+        self._reset_timer()
 
     def summary(self, line: str) -> None:
         self.say(line)
 
-    def _postpone(self) -> None:
+    def _reset_timer(self) -> None:
         self.due = time.perf_counter() + self.interval
 
     def _line(self, record: Record, note: str) -> str:
         results = map(" ".join, _results(record).items())
-        parts = [_out_of("step", record["step"], self._steps), *results, *self._pace(record), note]
+        parts = [_out_of("step", record["step"], self._steps), *results, *self._speed(record), note]
         return "  ".join(filter(None, parts))
 
-    def _pace(self, record: Record) -> list[str]:
+    def _speed(self, record: Record) -> list[str]:
         parts = [] if record.get("lr") is None else [f"lr {record['lr']:.3g}"]
         if record.get("examples_per_s") is not None:
-            parts += [
-                f"{rounded(record['examples_per_s'])} examples/s",
-                f"data wait {record['data_wait']:.0%}",
-            ]
-        done = record["step"] - self._first
+            parts += [f"{rounded(record['examples_per_s'])} examples/s", f"data wait {record['data_wait']:.0%}"]
+        done = record["step"] - self._first_step
         if self._steps is not None and done > 0 and record["step"] < self._steps:
             left = (time.perf_counter() - self._began) / done * (self._steps - record["step"])
             parts.append(f"{duration(left)} left")
         return parts
 
 
-class Bar(PlainProgress):
-    """A live bar, below a table of the rows. It is drawn from the loop: a thread would not be safe to fork."""
+class TerminalProgress(PlainProgress):
+    """A live bar below a table of the history. It has no refresh thread, which would make forking workers unsafe."""
 
     interval = 0.2
 
@@ -104,7 +97,7 @@ class Bar(PlainProgress):
         super().start(place, steps, epochs)
         self._widths: dict[str, int] = {}  # of the table's columns
         console = Console(highlight=False, markup=False, emoji=False)
-        self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stderr=_shows(sys.stderr))
+        self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stderr=_is_terminal(sys.stderr))
         self._live.start()
         self.show(place)
 
@@ -116,12 +109,12 @@ class Bar(PlainProgress):
 
         top = Table.grid(padding=(0, 2))
         bar = ProgressBar(total=self._steps, completed=record["step"], width=30)
-        epoch = _out_of("epoch", min(record["epoch"] + (not activity), self._epochs or sys.maxsize), self._epochs)
+        current_epoch = record["epoch"] if activity else record["epoch"] + 1  # the record counts completed epochs
+        epoch = _out_of("epoch", min(current_epoch, self._epochs or sys.maxsize), self._epochs)
         top.add_row(bar, Text(epoch), Text(_out_of("step", record["step"], self._steps)), Text(activity, style="dim"))
-        losses = _losses(record)
-        figures = Text("  ".join([*losses, *self._pace(record)]), style="cyan")
+        figures = Text("  ".join([*_losses(record), *self._speed(record)]), style="cyan")
         self._live.update(Group(top, figures), refresh=True)
-        self._postpone()
+        self._reset_timer()
 
     def row(self, row: Record, *, best: bool) -> None:
         cells = {"epoch": str(row["epoch"]), "step": str(row["step"])} | _results(row)
@@ -132,58 +125,70 @@ class Bar(PlainProgress):
         else:
             if widths != self._widths:
                 write("  ".join(name.rjust(width) for name, width in widths.items()), style="bold")
-            line, self._widths = "  ".join(cells[name].rjust(width) for name, width in widths.items()), widths
-        write(line + "  best" * best)
+            self._widths = widths
+            line = "  ".join(cells[name].rjust(width) for name, width in widths.items())
+        write(f"{line}  best" if best else line)
 
     def close(self) -> None:
         if hasattr(self, "_live"):
             self._live.stop()
 
 
-class Notebook(PlainProgress):
-    """The rows as lines, below a bar that a Jupyter cell redraws in place."""
+class NotebookProgress(PlainProgress):
+    """Prints the history as lines, below a bar that Jupyter redraws in place."""
 
     interval = 0.5
 
     def start(self, place: Record, steps: int | None, epochs: int | None) -> None:
         super().start(place, steps, epochs)
-        self._handle = sys.modules["IPython.display"].display(self._drawn(place, ""), raw=True, display_id=True)
+        self._handle = sys.modules["IPython.display"].display(self._render(place, ""), raw=True, display_id=True)
 
     def show(self, record: Record, activity: str = "") -> None:
-        self._handle.update(self._drawn(record, activity), raw=True)
-        self._postpone()
+        self._handle.update(self._render(record, activity), raw=True)
+        self._reset_timer()
 
     def row(self, row: Record, *, best: bool) -> None:
         super().row(row, best=best)
         self.show(row)
 
-    def _drawn(self, record: Record, activity: str) -> dict[str, str]:
-        text = "  ".join(
-            [_out_of("step", record["step"], self._steps), *_losses(record), *self._pace(record), activity]
-        )
-        bar = tag("progress", **({"value": record["step"], "max": self._steps} if self._steps else {}))
-        return {"text/plain": text, "text/html": tag("div", bar, " ", tag("code", text, style="white-space:pre-wrap"))}
+    def _render(self, record: Record, activity: str) -> dict[str, str]:
+        step = _out_of("step", record["step"], self._steps)
+        text = "  ".join([step, *_losses(record), *self._speed(record), activity])
+        bar = f'<progress value="{record["step"]}" max="{self._steps}">' if self._steps else "<progress>"
+        code = f'<code style="white-space:pre-wrap">{html.escape(text)}</code>'
+        return {"text/plain": text, "text/html": f"<div>{bar}</progress> {code}</div>"}
 
 
 def progress_for(wanted: bool, rank: int = 0) -> Progress:
-    """The display that suits standard output."""
+    """Returns the display that suits standard output."""
     if rank:
-        return Silence()
+        return SilentProgress()
     if not wanted:
         return Progress()
-    if hasattr(getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)(), "kernel"):
-        return Notebook()
-    return Bar() if _shows(sys.stdout) and os.environ.get("TERM") != "dumb" else PlainProgress()
+    ipython = sys.modules.get("IPython")
+    if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
+        return NotebookProgress()
+    return TerminalProgress() if _is_terminal(sys.stdout) and os.environ.get("TERM") != "dumb" else PlainProgress()
+
+
+def safe_print(line: str) -> None:
+    """Print a line, escaping what standard output cannot encode, and surviving a closed pipe."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    try:
+        print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except OSError:  # Ctrl-C also ends a `tee` that reads the output, and the run must still save
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 def duration(seconds: float) -> str:
-    """As in `45s`, `3m05s` and `2h10m`."""
+    """Format a duration as `45s`, `3m05s` or `2h10m`."""
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{seconds:02d}s" if minutes else f"{seconds}s"
 
 
-def _shows(stream: Any) -> bool:
+def _is_terminal(stream: Any) -> bool:
     return hasattr(stream, "isatty") and bool(stream.isatty())
 
 
@@ -192,8 +197,8 @@ def _results(record: Record) -> dict[str, str]:
 
 
 def _losses(record: Record) -> list[str]:
-    results = _results(record).items()
-    return [f"{name[6:]} {text}" for name, text in results if name.startswith("train_") and name.endswith("_loss")]
+    losses = {name: text for name, text in _results(record).items() if name.endswith("_loss")}
+    return [f"{name.removeprefix('train_')} {text}" for name, text in losses.items() if name.startswith("train_")]
 
 
 def _out_of(unit: str, done: int, total: int | None) -> str:

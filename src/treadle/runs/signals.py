@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C as requests that the loop answers between steps."""
+"""Defers SIGTERM and Ctrl-C, so that the loop can finish its step and save first."""
 
 import os
 import signal
@@ -8,11 +8,11 @@ from typing import Any, Self
 
 
 class Interrupted(BaseException):
-    """Leaves work that can be done again, such as a validation, when a signal has come."""
+    """Raised after a signal to abandon work that resuming will repeat, such as a validation."""
 
 
 class Signals:
-    """While entered, notes a signal; on leaving, ends the program as that signal asked."""
+    """A context that records a signal in `received`, and on exit raises KeyboardInterrupt or SystemExit for it."""
 
     def __init__(self) -> None:
         self.received: int | None = None
@@ -22,7 +22,7 @@ class Signals:
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # no other thread can have handlers
             for number in (signal.SIGINT, signal.SIGTERM):
-                self._previous[number] = signal.signal(number, self._note)
+                self._previous[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -30,20 +30,20 @@ class Signals:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if self.received is None or kind is not None:
             return
-        if callable(theirs := self._previous[self.received]):  # as a cluster's hook to requeue the job
-            theirs(self.received, None)
+        if callable(previous := self._previous[self.received]):  # such as a cluster's hook to requeue the job
+            previous(self.received, None)
         raise KeyboardInterrupt if self.received == signal.SIGINT else SystemExit(128 + self.received)
 
     def adopt(self, number: int | None) -> None:
         """Act as if this signal had come, because it has come to another rank."""
         self.received = number
 
-    def _note(self, number: int, _: FrameType | None) -> None:
+    def _handle(self, number: int, _: FrameType | None) -> None:
         if os.getpid() != self._process:  # a forked child inherited this handler
             if number == signal.SIGTERM:
                 os._exit(128 + number)
             return
-        if number == self.received == signal.SIGINT:
+        if number == self.received == signal.SIGINT:  # a second Ctrl-C
             raise KeyboardInterrupt
         if self.received is None and hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
             # A stock DataLoader's workers die of the same signal, and torch would raise that mid-step.

@@ -1,6 +1,7 @@
-"""Reading what runs have left on disk, without owning them."""
+"""Read-only access to run directories, for reports, listings and comparisons."""
 
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,14 +13,18 @@ from treadle.runs.experiment import flattened
 
 Line = dict[str, float]
 
-_MOST_LINES = 600  # to draw, beside those of validations
+_MAX_LINES = 600  # of a log to draw, not counting validations
 
 
 @dataclass(frozen=True)
 class StoredRun:
     path: Path
     record: dict[str, Any]  # run.json
-    is_open: bool = False  # in this process
+    is_open: bool = False  # True if this process is training it
+
+    @property
+    def name(self) -> str:
+        return self.path.as_posix()
 
     @property
     def best(self) -> dict[str, Any]:
@@ -28,12 +33,16 @@ class StoredRun:
         return best if all(type(best.get(name)) in (int, float) for name in ("score", "step")) else {}
 
     @property
+    def best_text(self) -> str:
+        return f"{self.best.get('monitor')} {self.best['score']:#.4g}" if self.best else ""
+
+    @property
     def settings(self) -> dict[str, Any]:
         return flattened(self.section("config")) | {"seed": self.record.get("seed")}
 
     @property
     def status(self) -> str:
-        """A run that was killed outright still says that it is running, but has let go of its lock."""
+        """The recorded status, or "killed" if that is "running" but no process holds the run's lock."""
         status = str(self.record.get("status"))
         return "killed" if status == "running" and not (self.is_open or _is_locked(self.path / ".lock")) else status
 
@@ -41,12 +50,12 @@ class StoredRun:
         return found if isinstance(found := self.record.get(name), dict) else {}
 
     def lines(self) -> list[Line]:
-        """The log's numbers. Of a long one: every validation, and lines spread evenly between them."""
+        """Returns the log's lines. A long log is thinned to every validation, and evenly spaced lines between."""
         try:
             texts = (self.path / "metrics.jsonl").read_bytes().splitlines()
         except OSError:
             return []
-        every = -(-len(texts) // _MOST_LINES)
+        every = math.ceil(len(texts) / _MAX_LINES)
         chosen = (text for k, text in enumerate(texts, 1) if k % every == 0 or k == len(texts) or b'"valid_' in text)
         return [line for line in map(_numbers_in, chosen) if "step" in line]
 
@@ -60,12 +69,14 @@ def read_run(path: Path) -> StoredRun | None:
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[StoredRun]:
-    """Those at these paths, or in any folder below them."""
+    """Returns the runs at these paths, or in any folder below them."""
     found: dict[Path, StoredRun] = {}
     for path in map(Path, paths):
         if not (runs := list(_runs_in(path.expanduser()))):
-            damaged = " Its run.json is damaged; continuing the run writes it again." * (path / "run.json").exists()
-            raise ConfigError(f"there is no run in {path}.{damaged or ' Give a run_dir, or a folder that has some.'}")
+            remedy = "Give a run_dir, or a folder that has some."
+            if (path / "run.json").exists():
+                remedy = "Its run.json is damaged; continuing the run writes it again."
+            raise ConfigError(f"there is no run in {path}. {remedy}")
         found |= {run.path.resolve(): run for run in runs}
     return list(found.values())
 
@@ -75,9 +86,23 @@ def differing_settings(runs: Sequence[StoredRun]) -> list[str]:
     return [name for name in names if len({json.dumps(run.settings.get(name)) for run in runs}) > 1]
 
 
+def overview(runs: Sequence[StoredRun]) -> list[list[str]]:
+    """Returns a header and a row for each run, with its status, best score and the settings that differ."""
+    names = differing_settings(runs)
+    rows = [["run", "status", "step", "best", *names]]
+    for run in runs:
+        values = [run.name, run.status, run.record.get("step"), run.best_text, *map(run.settings.get, names)]
+        rows.append([as_text(value) for value in values])
+    return rows
+
+
+def as_text(value: Any) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def _runs_in(path: Path) -> Iterator[StoredRun]:
-    for folder, inner, _ in os.walk(path):
-        inner[:] = sorted(name for name in inner if not name.startswith(".") and name != "checkpoints")
+    for folder, subfolders, _ in os.walk(path):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name != "checkpoints")
         if (run := read_run(Path(folder))) is not None:
             yield run
         elif os.path.isfile(os.path.join(folder, "run.json")) and os.path.isdir(os.path.join(folder, "checkpoints")):
@@ -87,7 +112,7 @@ def _runs_in(path: Path) -> Iterator[StoredRun]:
 def _numbers_in(text: bytes) -> Line:
     try:
         line = json.loads(text)
-    except ValueError:  # torn by a crash
+    except ValueError:  # a crash left the line incomplete
         return {}
     items = line.items() if isinstance(line, dict) else ()
     return {name: value for name, value in items if type(value) in (int, float) and abs(value) < 1e300}
@@ -99,5 +124,5 @@ def _is_locked(path: Path) -> bool:
     try:
         with filelock.FileLock(path, timeout=0):
             return False
-    except OSError:  # held, or not ours to try
+    except OSError:  # another process holds it, or this user may not open it
         return True

@@ -1,4 +1,4 @@
-"""What a run uses of its machine: cores and memory, with those of its workers, and the accelerator."""
+"""Measures the CPU cores and memory that a run and its workers use, and the accelerator's utilisation."""
 
 import contextlib
 import importlib.util
@@ -13,48 +13,54 @@ import torch
 from treadle.core.errors import note
 
 _MIB = 2**20
-_LEAST_REST, _REST_PER_COST = 1.0, 400  # so that reading takes a quarter of a percent of the time at most
+_MIN_INTERVAL_SECONDS = 1.0
+_INTERVAL_PER_COST = 400  # so that measuring takes at most a quarter of a percent of the time
 
 
 class Usage:
-    """Readings for the log. Asked again too soon, it repeats the last one."""
+    """Measures resource usage for the log. If `read` is called again too soon, it repeats its last result."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._due = device, -math.inf
+        self._device = device
+        self._due = -math.inf
         self._last: dict[str, float] = {}
         self._workers: dict[int, float] = {}  # the CPU seconds of each, when last seen
-        self._asks_driver = device.type == "cuda" and importlib.util.find_spec("pynvml") is not None
-        if device.type == "cuda" and not self._asks_driver:
+        self._has_nvml = device.type == "cuda" and importlib.util.find_spec("pynvml") is not None
+        if device.type == "cuda" and not self._has_nvml:
             note("To log how busy the GPU is: pip install nvidia-ml-py")
-        self._since, self._own, self._ended = time.perf_counter(), 0.0, 0.0
+        self._since = time.perf_counter()
+        self._own = self._ended = 0.0  # the CPU seconds of this process, and of its children that have ended
         self._cpu_seconds(worker_processes())
 
     def read(self) -> dict[str, float]:
         if (now := time.perf_counter()) < self._due:
             return self._last
         workers = worker_processes()
-        cores, self._since = self._cpu_seconds(workers) / max(now - self._since, 1e-9), now
+        cores = self._cpu_seconds(workers) / max(now - self._since, 1e-9)
+        self._since = now
         self._last = {"cpu_cores": round(cores, 2), "memory_mib": round(_memory(workers) / _MIB), **self._accelerator()}
-        self._due = now + max(_LEAST_REST, _REST_PER_COST * (time.perf_counter() - now))
+        self._due = now + max(_MIN_INTERVAL_SECONDS, _INTERVAL_PER_COST * (time.perf_counter() - now))
         return self._last
 
     def accelerator_busy(self) -> float | None:
-        """The share of the last moment in which the accelerator ran anything, if its driver tells."""
-        if self._asks_driver:
+        """Returns the GPU's recent utilisation, from 0 to 1, or None if the driver does not report it."""
+        if self._has_nvml:
             try:
                 return torch.cuda.utilization(self._device) / 100
-            except Exception:  # it does not for a part of a GPU, nor in some containers
-                self._asks_driver = False
+            except Exception:  # unavailable for a MIG slice, and in some containers
+                self._has_nvml = False
         return None
 
     def _cpu_seconds(self, workers: list[Any]) -> float:
-        """Those used since the last call."""
-        own, ended, alive = time.process_time(), sum(os.times()[2:4]), {}
+        """Returns the CPU seconds that this process and its workers have used since the last call."""
+        own = time.process_time()
+        ended = os.times().children_user + os.times().children_system
+        alive = {}
         for worker in workers:
             with contextlib.suppress(Exception):  # it has just ended
                 alive[worker.pid] = sum(worker.cpu_times()[:4])
-        counted = sum(seconds for pid, seconds in self._workers.items() if pid not in alive)
-        used = own - self._own + max(ended - self._ended - counted, 0)
+        already_counted = sum(seconds for pid, seconds in self._workers.items() if pid not in alive)
+        used = own - self._own + max(ended - self._ended - already_counted, 0)
         used += sum(seconds - self._workers.get(pid, 0) for pid, seconds in alive.items())
         self._own, self._ended, self._workers = own, ended, alive
         return float(used)
@@ -70,7 +76,7 @@ class Usage:
 
 
 def worker_processes() -> list[Any]:
-    """This process's children, as psutil sees them."""
+    """Returns a `psutil.Process` for each child of this process."""
     import psutil
 
     found = []
@@ -81,11 +87,11 @@ def worker_processes() -> list[Any]:
 
 
 def _memory(workers: list[Any]) -> int:
-    """This process's resident bytes, and those that each worker does not share with it."""
+    """Returns this process's resident bytes, plus each worker's private bytes."""
     import psutil
 
     total: int = psutil.Process().memory_info().rss
     for worker in workers:
-        with contextlib.suppress(psutil.Error):  # macOS does not tell
+        with contextlib.suppress(psutil.Error):  # macOS denies access
             total += worker.memory_full_info().uss
     return total

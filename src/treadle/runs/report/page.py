@@ -1,6 +1,7 @@
-"""The page for one run, or for several side by side."""
+"""Collects what the report shows of one run or of several. `page.html.jinja` lays it out."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,174 +10,116 @@ from typing import Any
 from treadle.runs.experiment import flattened
 from treadle.runs.files import replacing, writing
 from treadle.runs.history import panels_of
-from treadle.runs.report.chart import Curve, chart
-from treadle.runs.report.markup import Markup, table, tag
-from treadle.runs.stored import Line, StoredRun, differing_settings
+from treadle.runs.report.chart import Chart, Curve, Point, colour
+from treadle.runs.stored import Line, StoredRun, as_text, differing_settings, overview
 
 FILE = "report.html"
-_MARK = b"<!doctype html><!-- treadle -->"  # how a page that may be replaced begins
-
-_STYLE = """
-:root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
-body { max-width: 1380px; margin: 2rem auto; padding: 0 1.2rem }
-h1 { font-size: 1.6rem; margin-bottom: .2rem; overflow-wrap: anywhere } h2 { font-size: 1.15rem; margin-top: 2rem }
-section, .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)); gap: 0 2rem }
-section { grid-template-columns: repeat(auto-fit, minmax(min(480px, 100%), 1fr)) }
-figure { margin: 0 0 1rem } figcaption { font-weight: 600; overflow-wrap: anywhere }
-figure p { margin: 0; font-size: .85rem }
-figure span { margin-right: 1em; display: inline-block }
-i { display: inline-block; width: 14px; height: 4px; margin: 0 5px 3px 0 }
-svg text { fill: currentColor; opacity: .7; font-size: 11px } svg line { stroke: #8884 }
-polyline { fill: none; stroke-width: 1.7; stroke-linejoin: round } .best { fill: transparent; stroke-width: 2 }
-.wide { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { text-align: left; vertical-align: top; padding: .2rem 1.2rem .2rem 0; border-bottom: 1px solid #8883 }
-.matrix td, .matrix th { text-align: right; padding: .25rem .5rem; font-size: .85rem; border: 0 }
-"""
-_PACE = {"lr": "learning rate", "examples_per_s": "examples a second", "data_wait": "waiting for data"}
+_HEADER = b"<!doctype html><!-- treadle -->"  # marks a file as a report, which may be replaced
+_SPEED = {"lr": "learning rate", "examples_per_s": "examples a second", "data_wait": "waiting for data"}
 _USAGE = {"cpu_cores": "cores in use", "memory_mib": "memory, MiB", "accelerator_busy": "accelerator busy"}
 _ABOUT = ("seed", "device", "hardware", "ranks", "threads", "deterministic", "versions", "git", "started", "updated")
+_GREEN, _RED = "26,158,102", "214,51,108"
+
+
+@functools.cache
+def load_template() -> Any:
+    """Returns the compiled template. It escapes every value, and prints nothing for None."""
+    import jinja2
+
+    source = Path(__file__).with_name("page.html.jinja").read_text("utf-8")
+    return jinja2.Template(source, autoescape=True, trim_blocks=True, finalize=lambda x: "" if x is None else x)
 
 
 def write_page(runs: Sequence[StoredRun], path: Path) -> bool:
-    """Returns whether it did. It does not over a file of someone else's."""
+    """Write the report. Returns False, and writes nothing, if `path` is a file that Treadle did not write."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-            if file.read(len(_MARK)) not in (_MARK, b""):
+            if file.read(len(_HEADER)) not in (_HEADER, b""):
                 return False
-    with replacing(path, durably=False) as written:
-        written.write(_page(runs))
+    logs = [run.lines() for run in runs]
+    charts = {"Learning": _learning_charts(runs, logs), "Rate and speed": list(_speed_charts(runs, logs))}
+    content = _one_run(runs[0]) if len(runs) == 1 else _several_runs(runs)
+    with replacing(path, durably=False) as file:
+        file.write(_HEADER + load_template().render(content, charts=charts).encode(errors="backslashreplace"))
     return True
 
 
-def _page(runs: Sequence[StoredRun]) -> bytes:
-    title = runs[0].path.resolve().name if len(runs) == 1 else f"{len(runs)} runs"
-    body = [tag("h1", title), *(_one(runs[0]) if len(runs) == 1 else _several(runs))]
-    head = [
-        Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'),
-        Markup(
-            """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-        ),
-        tag("title", f"{title} - Treadle"),
-        tag("style", Markup(_STYLE)),
-    ]
-    return _MARK + tag("html", tag("head", *head), tag("body", *body), lang="en").encode(errors="backslashreplace")
-
-
-def overview(runs: Sequence[StoredRun]) -> list[list[str]]:
-    """A table of runs, with the settings in which they differ. Its first row is its head."""
-    names = differing_settings(runs)
-    rows = [
-        [run.path.as_posix(), run.status, shown(run.record.get("step")), _score(run)]
-        + [shown(run.settings.get(name)) for name in names]
-        for run in runs
-    ]
-    return [["run", "status", "step", "best", *names], *rows]
-
-
-def shown(value: Any) -> str:
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _one(run: StoredRun) -> Iterator[Markup]:
-    standing = f"{run.status.capitalize()} at step {run.record.get('step') or 0}."
-    yield tag("p", standing, f" Best: {_score(run)}, at step {run.best.get('step')}." * bool(run.best))
-    yield from _warnings([run])
-    yield from _charts([run])
-    with contextlib.suppress(KeyError, TypeError, IndexError, ValueError):  # a record that was edited
-        yield from list(_errors(run))
+def _one_run(run: StoredRun) -> dict[str, Any]:
+    summary = f"{run.status.capitalize()} at step {run.record.get('step') or 0}."
+    if run.best:
+        summary += f" Best: {run.best_text}, at step {run.best['step']}."
+    config = [(name, as_text(value)) for name, value in flattened(run.section("config")).items()]
+    with contextlib.suppress(KeyError, TypeError):  # run.json may have been edited
+        config += [(f"from step {c['step']}: {c['name']}", as_text(c["new"])) for c in run.record.get("changes") or ()]
     about = flattened({name: run.record[name] for name in _ABOUT if run.record.get(name) is not None})
-    changes = []
-    with contextlib.suppress(KeyError, TypeError):
-        changes = [(f"from step {c['step']}: {c['name']}", c["new"]) for c in run.record.get("changes") or ()]
-    parts = {"Config": [*flattened(run.section("config")).items(), *changes], "Environment": list(about.items())}
-    tables = [(title, table(None, [(k, shown(v)) for k, v in rows])) for title, rows in parts.items() if rows]
-    yield tag("section", *(tag("div", tag("h2", title), rows) for title, rows in tables))
+    tables = {"Config": config, "Environment": [(name, as_text(value)) for name, value in about.items()]}
+    warnings = run.section("warnings").items()
+    return {"title": run.path.resolve().name, "summary": summary, "warnings": warnings, "tables": tables} | _errors(run)
 
 
-def _several(runs: Sequence[StoredRun]) -> Iterator[Markup]:
-    head, *rows = overview(runs)
-    yield table(head, rows)
-    yield from _warnings(runs)
-    yield from _charts(runs)
+def _several_runs(runs: Sequence[StoredRun]) -> dict[str, Any]:
     differing = differing_settings(runs)
-    yield tag("h2", "In common")
-    yield table(None, [(name, shown(value)) for name, value in runs[0].settings.items() if name not in differing])
-    yield tag("h2", "Versions")
-    names = list(runs[0].section("versions"))
-    yield table(["run", *names], [[run.path.as_posix(), *map(run.section("versions").get, names)] for run in runs])
+    packages = list(runs[0].section("versions"))
+    return {
+        "title": f"{len(runs)} runs",
+        "overview": overview(runs),
+        "warnings": [(run.name, *warning) for run in runs for warning in run.section("warnings").items()],
+        "common": [(name, as_text(value)) for name, value in runs[0].settings.items() if name not in differing],
+        "versions": [["run", *packages], *([run.name, *map(run.section("versions").get, packages)] for run in runs)],
+    }
 
 
-def _warnings(runs: Sequence[StoredRun]) -> Iterator[Markup]:
-    rows = [[run.path.as_posix(), *pair][len(runs) == 1 :] for run in runs for pair in run.section("warnings").items()]
-    if rows:
-        yield from (tag("h2", "Warnings"), table(None, rows))
-
-
-def _charts(runs: Sequence[StoredRun]) -> Iterator[Markup]:
-    logs = [run.lines() for run in runs]
-    learning: dict[str, list[Curve]] = {}
-    for number, (run, lines) in enumerate(zip(runs, logs, strict=True)):
+def _learning_charts(runs: Sequence[StoredRun], logs: list[list[Line]]) -> list[Chart]:
+    """Returns a chart for each loss and metric. One run has a colour for each data set; several have one each."""
+    curves: dict[str, list[Curve]] = {}
+    for run_number, (run, lines) in enumerate(zip(runs, logs, strict=True)):
         for quantity, columns in panels_of({name: None for line in lines for name in line}).items():
-            for place, (label, column) in enumerate(columns.items()):
+            first_colour = 0 if "train" in columns else 1
+            for set_number, (label, column) in enumerate(columns.items(), first_colour):
                 best = (run.best["step"], run.best["score"]) if run.best.get("monitor") == column else None
                 if len(runs) == 1:
-                    curve = Curve(label, _points(lines, column), place + ("train" not in columns), best=best)
+                    curve = Curve(label, _points(lines, column), colour(set_number), best=best)
                 else:
-                    is_faint = label == "train" and len(columns) > 1
-                    curve = Curve(f"{run.path.as_posix()} {label}", _points(lines, column), number, is_faint, best)
-                learning.setdefault(quantity, []).append(curve)
-    if learning:
-        yield from (tag("h2", "Learning"), tag("div", *(chart(*pair) for pair in learning.items()), class_="charts"))
-    pace = []
-    for column, title in (_PACE | _USAGE).items():
-        labels = [run.path.as_posix() * (len(runs) > 1) for run in runs]
-        curves = [Curve(labels[k], points, k) for k, lines in enumerate(logs) if (points := _points(lines, column))]
-        if curves:
-            pace.append(chart(title, curves, from_zero=True, is_share=column in ("data_wait", "accelerator_busy")))
-    if pace:
-        yield from (tag("h2", "Rate and speed"), tag("div", *pace, class_="charts"))
+                    opacity = 0.4 if label == "train" and len(columns) > 1 else 1
+                    curve = Curve(f"{run.name} {label}", _points(lines, column), colour(run_number), opacity, best)
+                curves.setdefault(quantity, []).append(curve)
+    return [Chart(quantity, group) for quantity, group in curves.items()]
 
 
-def _errors(run: StoredRun) -> Iterator[Markup]:
-    """Those of the best model, on the first validation set."""
-    analysis, classes = run.section("analysis"), _classes(run.path)
-
-    def name(number: int) -> str:
-        return classes[number] if number < len(classes) else str(number)
-
-    parts = []
-    if matrix := analysis.get("confusion"):
-        head = tag("tr", tag("th", "true \\ predicted"), *(tag("th", name(k)) for k in range(len(matrix))))
-        rows = [tag("tr", tag("th", name(k)), *_shaded(row, k)) for k, row in enumerate(matrix)]
-        drawn = tag("div", tag("table", head, *rows, class_="matrix"), class_="wide")
-        parts.append(tag("div", tag("h2", "What the best model confuses"), drawn, style="min-width:0"))
-    if worst := analysis.get("worst"):
-        cells = [(e["index"], f"{e['loss']:.3g}", name(e["target"]), name(e["predicted"])) for e in worst]
-        listed = table(["index", "cross-entropy", "true", "predicted"], cells)
-        parts.append(tag("div", tag("h2", "Its worst validation examples"), listed))
-    if parts:
-        yield tag("section", *parts)
+def _speed_charts(runs: Sequence[StoredRun], logs: list[list[Line]]) -> Iterator[Chart]:
+    labels = [run.name for run in runs] if len(runs) > 1 else [""]
+    for column, title in (_SPEED | _USAGE).items():
+        curves = [Curve(labels[k], _points(lines, column), colour(k)) for k, lines in enumerate(logs)]
+        if curves := [curve for curve in curves if curve.points]:
+            yield Chart(title, curves, from_zero=True, is_share=column in ("data_wait", "accelerator_busy"))
 
 
-def _shaded(row: list[int], right: int) -> Iterator[Markup]:
-    for place, count in enumerate(row):
-        depth = 0.6 * (count / max(sum(row), 1)) ** 0.5
-        yield tag(
-            "td", count or "", style=f"background:rgba({'26,158,102' if place == right else '214,51,108'},{depth:.2f})"
-        )
-
-
-def _classes(path: Path) -> list[str]:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return list(map(str, json.loads((path / "encoding.json").read_bytes())["classes"]))
-    return []
-
-
-def _points(lines: list[Line], column: str) -> list[tuple[float, float]]:
+def _points(lines: list[Line], column: str) -> list[Point]:
     return [(line["step"], line[column]) for line in lines if column in line]
 
 
-def _score(run: StoredRun) -> str:
-    score = run.best.get("score")
-    return f"{run.best.get('monitor')} {score:#.4g}" if isinstance(score, int | float) else ""
+def _errors(run: StoredRun) -> dict[str, Any]:
+    """Returns the best model's confusion matrix and worst examples, on the first validation set."""
+    classes = []
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        classes = list(map(str, json.loads((run.path / "encoding.json").read_bytes())["classes"]))
+
+    def name(label: int) -> str:
+        return classes[label] if label < len(classes) else str(label)
+
+    with contextlib.suppress(KeyError, TypeError, IndexError, ValueError):  # run.json may have been edited
+        matrix = run.section("analysis").get("confusion") or ()
+        worst = run.section("analysis").get("worst") or ()
+        return {
+            "confusion": [(name(target), list(_shaded(row, target))) for target, row in enumerate(matrix)],
+            "worst": [(e["index"], f"{e['loss']:.3g}", name(e["target"]), name(e["predicted"])) for e in worst],
+        }
+    return {}
+
+
+def _shaded(row: list[int], target: int) -> Iterator[tuple[int, str]]:
+    """Yields each count in a row of the confusion matrix, with its cell's colour."""
+    for predicted, count in enumerate(row):
+        opacity = 0.6 * (count / max(sum(row), 1)) ** 0.5
+        yield count, f"rgba({_GREEN if predicted == target else _RED},{opacity:.2f})"
