@@ -7,10 +7,10 @@ import tracemalloc
 
 import psutil
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import treadle
-from benchmarks.workloads import LargeImages
+from benchmarks.workloads import Cheap, LargeImages
 
 EXAMPLES = 50_000_000
 
@@ -32,6 +32,35 @@ def first_batch():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     print(f"First batch of {EXAMPLES:,}: {ours:.2f} s, {ratio:.2f}x torch.randperm, {peak / EXAMPLES:.3f} bytes each")
+
+
+def overhead():
+    """What seeding each batch, and restoring the caller's generators, adds on a trivial dataset without workers."""
+    dataset = Cheap(examples=12_800)
+    loaders = [kind(dataset, 64, shuffle=True) for kind in (treadle.Loader, DataLoader)]
+    rounds = [[seconds_a_batch(loader) * 1e3 for loader in loaders] for _ in range(22)][1:]
+    extra = statistics.median(ours - theirs for ours, theirs in rounds)
+    stock = statistics.median(theirs for _, theirs in rounds)
+    verdict = "met" if extra <= 0.2 else "MISSED"
+    print(f"Without workers: {extra:.3f} ms a batch more than DataLoader's {stock:.3f} ms, aim 0.2 ms {verdict}")
+
+
+def buffer_reuse():
+    """Large batches from a tensor, in the Loader's reused memory and in the fresh memory of `index_select`."""
+    images = torch.rand(640, 3, 224, 224)
+    loader = treadle.Loader(TensorDataset(images), 64, shuffle=True)
+
+    def fresh():
+        return seconds_a_batch(images.index_select(0, rows) for rows in torch.randperm(640).split(64))
+
+    ratio = statistics.median(fresh() / seconds_a_batch(loader) for _ in range(5))
+    print(f"Batches of 64 large images: {ratio:.1f}x as fast in reused memory as with index_select")
+
+
+def seconds_a_batch(batches):
+    began = time.process_time()
+    count = sum(1 for _ in batches)
+    return (time.process_time() - began) / count
 
 
 def hand_over():
@@ -62,6 +91,8 @@ def over_epochs(persistent):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     first_batch()
+    overhead()
+    buffer_reuse()
     hand_over()
     if hasattr(os, "memfd_create"):
         over_epochs(persistent=False)

@@ -28,7 +28,7 @@ class Work(NamedTuple):
     dataset: Callable
     batch_size: int
     workers: int
-    aim: float
+    aim: float | None  # as a multiple of DataLoader's rate. For None, benchmarks.bounds has the aim
     persistent: bool = False
 
 
@@ -38,7 +38,7 @@ WORK = {
     "The same, persistent": Work(workloads.Dicts, 32, 2, 5, persistent=True),
     "3x224x224 float32, 2 workers": Work(workloads.LargeImages, 64, 2, 5),
     "The same, persistent ": Work(workloads.LargeImages, 64, 2, 5, persistent=True),
-    "Cheap Python dataset, 0 workers": Work(workloads.Cheap, 64, 0, 0.9),
+    "Cheap Python dataset, 0 workers": Work(workloads.Cheap, 64, 0, None),
     "Crop and flip, batch 256": Work(workloads.Augmented, 256, 0, 8),
 }
 
@@ -145,7 +145,8 @@ def interleaved(builders, rounds):
 
 def verdict(ratios, aim):
     ratio = statistics.median(ratios)
-    return f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f}), aim {aim}x {'met' if ratio >= aim else 'MISSED'}"
+    measured = f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    return measured if aim is None else f"{measured}, aim {aim}x {'met' if ratio >= aim else 'MISSED'}"
 
 
 def main():

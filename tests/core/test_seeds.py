@@ -1,4 +1,6 @@
 import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -58,6 +60,40 @@ def test_generators_are_preserved_down_to_a_pending_normal(pending_normal):
             assert next_draws() == expected
 
     assert draws(nested) == draws(lambda: None)
+
+
+def test_two_loaders_in_two_threads_read_every_example():
+    class Noisy:
+        def __len__(self):
+            return 500
+
+        def __getitem__(self, index):
+            return index, np.random.randn() + random.random()
+
+    def indices(_):
+        return [int(index) for index, _ in treadle.Loader(Noisy(), seed=0)]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(2) as threads:
+            assert list(threads.map(indices, range(2))) == [list(range(500))] * 2
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_another_global_bit_generator_is_kept_and_does_not_change_a_keys_draws():
+    expected = np.random.RandomState(derive(1, RngStream.LOAD)[2]).rand()
+    usual, own = np.random.get_bit_generator(), np.random.PCG64(5)
+    np.random.set_bit_generator(own)
+    try:
+        with preserved_generators():
+            reseed(1, RngStream.LOAD)
+            assert np.random.rand() == expected
+        assert np.random.get_bit_generator() is own
+        assert np.random.rand() == np.random.RandomState(np.random.PCG64(5)).rand()
+    finally:
+        np.random.set_bit_generator(usual)
 
 
 def test_deterministic_lasts_until_the_next_ordinary_seed():

@@ -11,6 +11,7 @@ import treadle
 from tests.helpers import METHODS, Weight, assert_equal, trainer_for
 from treadle import Loader
 from treadle.data import Arrays, Pad, pack, split
+from treadle.data.loader import pipeline_of
 
 
 def hugging_face(**columns):
@@ -67,7 +68,7 @@ def test_a_memory_map_or_a_tensor_is_read_a_batch_at_a_time(shape):
     for dataset in (np.load("x.npy", mmap_mode="r"), torch.rand(shape)):
         loader = Loader(dataset, 3)
         assert_equal(list(loader), list(torch.tensor(np.asarray(dataset)).split(3)))
-        assert not loader._fetcher.runs_user_code
+        assert not pipeline_of(loader).fetcher.runs_user_code
 
 
 @pytest.mark.parametrize("method", METHODS)

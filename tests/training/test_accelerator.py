@@ -11,6 +11,7 @@ from torch import nn
 from tests.helpers import Hooks, Weight, assert_close, finished, noisy_job, stop_at, trainer_for
 from treadle import Loader
 from treadle.data import Arrays
+from treadle.data.loader import pipeline_of
 from treadle.data.sources import transfer
 from treadle.data.workers import pinning
 
@@ -62,7 +63,7 @@ def test_slots_are_pinned_once_and_only_for_the_trainers_pass(monkeypatch, is_re
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda: None)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     loader = Loader([torch.ones(2**16)] * 40, 2, num_workers=1)
-    for batch, _ in loader._read(0, 0, 0, pin=True)[1]:
+    for batch, _ in pipeline_of(loader).read(0, 0, 0, pin=True)[1]:
         assert any(0 <= batch.data_ptr() - address < size for address, size in pinned.items()) != is_refused
     before = len(calls)
     assert (pinned, before == len(set(calls)) <= (1 if is_refused else 6)) == ({}, True)

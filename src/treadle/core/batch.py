@@ -1,4 +1,4 @@
-"""Batches of any structure: reach their tensors, count their examples, join them."""
+"""Working with batches of any structure: mapping over their tensors, counting their examples, and joining them."""
 
 import copy
 import dataclasses
@@ -15,38 +15,42 @@ from treadle.core.errors import DataError
 _PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic)
 
 
-def to_device(batch: Any, device: torch.device, copy_of: Callable[[Tensor], Tensor] | None = None) -> Any:
-    """The batch with every tensor on `device`, by `copy_of` if given. Types are kept, and the original is untouched."""
-    kind = type(batch)
-    if kind is Tensor:
-        return batch if batch.device == device else batch.to(device) if copy_of is None else copy_of(batch)
-    if kind is list or kind is tuple:
-        return kind([to_device(part, device, copy_of) for part in batch])
-    if isinstance(batch, Tensor) or kind is PackedSequence:  # which keeps its sizes on the CPU
-        return batch.to(device)
-    if (parts := _parts(batch)) is not None:
-        return _rebuilt(batch, [to_device(part, device, copy_of) for part in parts])
-    if not isinstance(batch, _PLAIN) and callable(getattr(batch, "to", None)):
-        return copy.copy(batch).to(device)  # such a `to` often works in place
-    return batch
-
-
-def pinned(batch: Any) -> Any:
-    """The batch in page-locked memory. A class of the user's takes part through its own `pin_memory`."""
-    if isinstance(batch, Tensor):
-        return batch.pin_memory() if batch.is_cpu else batch
-    if not isinstance(batch, _PLAIN) and callable(getattr(type(batch), "pin_memory", None)):
-        return batch.pin_memory()
-    parts = _parts(batch)
-    return batch if parts is None else _rebuilt(batch, [pinned(part) for part in parts])
+def map_leaves(function: Callable[[Any], Any], batch: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
+    """A copy of `batch`, with `function` applied to everything that is not a container or that `is_leaf` accepts."""
+    if type(batch) in (list, tuple):
+        return type(batch)([map_leaves(function, part, is_leaf) for part in batch])
+    if isinstance(batch, Tensor) or (is_leaf and is_leaf(batch)) or (fields := fields_of(batch)) is None:
+        return function(batch)
+    return with_fields(batch, {key: map_leaves(function, part, is_leaf) for key, part in fields.items()})
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
-    """The same structure, with `function` applied to each tensor."""
-    if isinstance(batch, Tensor):
-        return function(batch)
-    parts = _parts(batch)
-    return batch if parts is None else _rebuilt(batch, [map_tensors(function, part) for part in parts])
+    """A copy of `batch`, with `function` applied to each tensor."""
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, batch)
+
+
+def to_device(batch: Any, device: torch.device, copy_of: Callable[[Tensor], Tensor] | None = None) -> Any:
+    """A copy of `batch` with every tensor on `device`. If `copy_of` is given, it moves the plain tensors."""
+
+    def move(leaf: Any) -> Any:
+        if type(leaf) is Tensor and leaf.device == device:
+            return leaf
+        if type(leaf) is Tensor and copy_of is not None:
+            return copy_of(leaf)
+        if isinstance(leaf, Tensor):
+            return leaf.to(device)
+        return copy.copy(leaf).to(device) if _has_method(leaf, "to") else leaf  # a user's `to` often works in place
+
+    return map_leaves(move, batch, lambda part: type(part) is PackedSequence)  # whose sizes must stay on the CPU
+
+
+def pinned(batch: Any) -> Any:
+    """A copy of `batch` in pinned memory. A user's batch class is pinned by its own `pin_memory` method."""
+
+    def can_pin(part: Any) -> bool:
+        return part.is_cpu if isinstance(part, Tensor) else _has_method(type(part), "pin_memory")
+
+    return map_leaves(lambda leaf: leaf.pin_memory() if can_pin(leaf) else leaf, batch, can_pin)
 
 
 def fields_of(batch: Any) -> dict[Any, Any] | None:
@@ -61,7 +65,7 @@ def fields_of(batch: Any) -> dict[Any, Any] | None:
 
 
 def leaves_of(batch: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """All that a batch holds at any depth, each with the text that reaches it, as in `batch[0]['mask']`."""
+    """Every value in a batch, at any depth, with the expression that reaches it, such as `batch[0]['mask']`."""
     if (fields := fields_of(batch)) is None:
         yield name, batch
     else:
@@ -76,9 +80,10 @@ def has_rows(batch: Any, count: int) -> bool:
 
 
 def with_fields(batch: Any, fields: dict[Any, Any]) -> Any:
-    """A container like `batch` that holds `fields`, which are named as `fields_of` names them."""
+    """A container of the same type as `batch` that holds `fields`, keyed and ordered as `fields_of` gives them."""
     if isinstance(batch, list | tuple):
-        return type(batch)(**fields) if hasattr(batch, "_fields") else type(batch)(fields.values())
+        values = list(fields.values())
+        return type(batch)(*values) if hasattr(batch, "_fields") else type(batch)(values)
     if isinstance(batch, Mapping) and not isinstance(batch, MutableMapping):
         make: Any = type(batch)
         return make(fields)
@@ -96,9 +101,9 @@ def with_fields(batch: Any, fields: dict[Any, Any]) -> Any:
 
 
 def count_examples(batch: Any) -> int:
-    """The number of examples in a batch that came without one. It is 1 if nothing in the batch tells."""
+    """Infer the number of examples in a batch from its contents. It is 1 if nothing in the batch tells."""
     count = _count(batch)
-    if count is None and not isinstance(batch, _PLAIN) and _parts(batch) is None:  # a class of the user's
+    if count is None and not isinstance(batch, _PLAIN) and fields_of(batch) is None:  # a user's batch class
         sized = isinstance(batch, Sized) and not isinstance(batch, Tensor)
         count = len(batch) if sized else _count(getattr(batch, "__dict__", None))
     return 1 if count is None else count
@@ -115,7 +120,8 @@ def join(outputs: Sequence[Any], counts: Sequence[int], order: Sequence[int] | N
         return None
     if isinstance(first, Tensor | np.ndarray | list):
         for output, count in zip(outputs, counts, strict=True):
-            if (shape := (len(output),) if isinstance(output, list) else tuple(output.shape))[:1] != (count,):
+            shape = (len(output),) if isinstance(output, list) else tuple(output.shape)
+            if shape[:1] != (count,):
                 raise DataError(
                     f"cannot put predictions in dataset order: a batch of {count} examples gave an output "
                     f"of shape {shape}. Give an eval_step whose Output has preds with one row an example."
@@ -125,13 +131,17 @@ def join(outputs: Sequence[Any], counts: Sequence[int], order: Sequence[int] | N
             return joined if order is None else joined[list(order)]
         examples = [example for output in outputs for example in output]
         return examples if order is None else [examples[index] for index in order]
-    if _parts(first) is None:
+    if (fields := fields_of(first)) is None:
         raise DataError(
             f"cannot join predictions of type {type(first).__name__} across batches. "
             "Give an eval_step whose Output has preds made of tensors, lists, tuples and dicts."
         )
-    fields = zip(*(_parts(output) or [] for output in outputs), strict=True)
-    return _rebuilt(first, [join(field, counts, order) for field in fields])
+    columns = zip(*((fields_of(output) or {}).values() for output in outputs), strict=True)
+    return with_fields(first, {key: join(column, counts, order) for key, column in zip(fields, columns, strict=True)})
+
+
+def _has_method(value: Any, name: str) -> bool:
+    return not isinstance(value, _PLAIN) and callable(getattr(value, name, None))
 
 
 def _count(batch: Any) -> int | None:
@@ -141,10 +151,10 @@ def _count(batch: Any) -> int | None:
         return int(batch.batch_sizes[0])
     if isinstance(batch, list | tuple) and _lists_examples(batch):
         return len(batch)
-    parts = _parts(batch) or []
+    parts = list((fields_of(batch) or {}).values())
     if isinstance(batch, list | tuple) and len(batch) == 2:
         parts.reverse()  # inputs may have time first; targets seldom do
-    # A stacked field says more than a list does, and in a field a list holds examples.
+    # Trust a stacked field before any other. A list inside a batch holds one item for each example.
     for part in sorted(parts, key=lambda part: not isinstance(part, Tensor | np.ndarray)):
         if (count := len(part) if type(part) is list else _count(part)) is not None:
             return count
@@ -160,28 +170,9 @@ def _lists_examples(items: Sequence[Any]) -> bool:
     if isinstance(items, tuple):
         return False
     if all(isinstance(item, Tensor) for item in items):
-        # Fields agree on their first dimension. So do images, on their channels; those are listed, not
-        # stacked, because their sizes differ.
+        # Fields all have the same first dimension. So has a list of images of different sizes, where it is the
+        # channels, so that case is told apart first.
         alike = all(item.ndim == 3 and len(item) in (1, 3) and item.dtype == items[0].dtype for item in items)
         images = alike and len(items) > 2 and len({item.shape for item in items}) > 1
         return images or len({len(item) for item in items if item.ndim}) != 1
     return len(items) > 2 and len({type(item) for item in items}) == 1
-
-
-def _parts(batch: Any) -> list[Any] | None:
-    """What a container holds, in the order that `_rebuilt` takes it back; None for anything else."""
-    if isinstance(batch, list | tuple):
-        return list(batch)
-    if isinstance(batch, Mapping):
-        return list(batch.values())
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        return [getattr(batch, field.name) for field in dataclasses.fields(batch)]
-    return None
-
-
-def _rebuilt(batch: Any, parts: list[Any]) -> Any:
-    """A container like `batch` that holds `parts`."""
-    if isinstance(batch, list | tuple):
-        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
-    names = batch if isinstance(batch, Mapping) else [field.name for field in dataclasses.fields(batch)]
-    return with_fields(batch, dict(zip(names, parts, strict=True)))

@@ -1,4 +1,4 @@
-"""Short stand-ins for values, equal when the values are."""
+"""Short hashes of batches and examples, for telling whether two are equal without keeping both."""
 
 import contextlib
 import pickle
@@ -13,7 +13,7 @@ from treadle.core.batch import leaves_of
 
 
 def digest(value: Any) -> bytes:
-    """Of all that a value holds. A number, and a tensor or an array of that one number, are alike."""
+    """A hash of everything in `value`. A number hashes like a tensor or an array that holds only that number."""
     summary = blake2b(digest_size=12)
     for _, leaf in leaves_of(value):
         summary.update(_bytes_of(leaf))
@@ -29,16 +29,19 @@ def _bytes_of(leaf: Any) -> Any:
         if torch.nn.parameter.is_lazy(leaf):
             return b""
         dense = leaf.detach().cpu()
-        dense = dense.to_padded_tensor(0) if dense.is_nested else dense.dequantize() if dense.is_quantized else dense
+        if dense.is_nested:
+            dense = dense.to_padded_tensor(0)
+        elif dense.is_quantized:
+            dense = dense.dequantize()
         return dense.to_dense().resolve_conj().reshape(-1).clone().view(torch.uint8).numpy()
-    if isinstance(leaf, set | frozenset):  # whose order is each process's own
+    if isinstance(leaf, set | frozenset):  # a set's order differs from process to process
         return b"".join(sorted(map(digest, leaf)))
     if isinstance(leaf, str):
         return leaf.encode(errors="backslashreplace")
     is_numeric = isinstance(leaf, int | float) or hasattr(leaf, "__array_interface__")  # as Pillow's images have
     if is_numeric and not (array := np.asarray(leaf)).dtype.hasobject:
         return array.tobytes()
-    if isinstance(attributes := getattr(leaf, "__dict__", None), dict):  # a batch class, whose pickle has addresses
+    if isinstance(attributes := getattr(leaf, "__dict__", None), dict):  # its pickle would hold memory addresses
         return digest([part for part in attributes.values() if not hasattr(part, "__dict__") or type(part) is Tensor])
     with contextlib.suppress(Exception):
         return pickle.dumps(leaf)

@@ -1,18 +1,16 @@
-"""Every random draw of a run follows from a key: a seed, a stream and a position.
+"""Seeding. Every random draw of a run follows from a key: a seed, an `RngStream` and a position.
 
-How a key becomes generator states is part of the checkpoint format. Changing it changes what a stored
-run does next, so the tests pin it.
+The way that a key becomes generator states is part of the checkpoint format: changing it would change what a stored
+run does next. The tests pin it.
 """
 
-import ctypes
+import contextlib
 import enum
 import os
 import random
 import struct
-import sys
-import threading
+from collections.abc import Iterator
 from hashlib import blake2b
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,7 +20,7 @@ from treadle.core.errors import ConfigError, whole_number
 
 
 class RngStream(enum.IntEnum):
-    """What draws are for. Streams never share a key, so using one leaves the others alone."""
+    """The purpose of some draws. Each has keys of its own, so drawing more for one does not shift the others."""
 
     SCRIPT = 0
     ORDER = 1
@@ -41,6 +39,10 @@ class RngStream(enum.IntEnum):
 _KEY = struct.Struct("<5Q")
 _SEEDS = struct.Struct("<QQI")  # torch, random, NumPy: given one seed, torch and NumPy draw the same bits
 
+_ACCELERATOR = torch.accelerator.current_accelerator()
+_BACKEND: Any = _ACCELERATOR and torch.get_device_module(_ACCELERATOR)  # such as torch.cuda, or None
+_NUMPY: Any = np.random  # its stubs do not export get_bit_generator and set_bit_generator
+
 _declared: int | None = None
 _made_deterministic = False
 
@@ -50,14 +52,19 @@ def derive(seed: int, stream: RngStream, a: int = 0, b: int = 0, c: int = 0) -> 
     return _SEEDS.unpack(blake2b(_KEY.pack(seed, stream, a, b, c), digest_size=_SEEDS.size).digest())
 
 
+def numpy_generator(seed: int) -> np.random.RandomState:
+    """A generator for a 64-bit seed. NumPy promises that RandomState's draws never change, and torch does not."""
+    return np.random.RandomState(divmod(seed, 2**32))
+
+
 def reseed(seed: int, stream: RngStream, a: int = 0, b: int = 0, c: int = 0) -> None:
     """Set the global generators from a key, in a few microseconds; `torch.manual_seed` takes hundreds."""
     for_torch, for_python, for_numpy = derive(seed, stream, a, b, c)
     torch.default_generator.manual_seed(for_torch)
     random.seed(for_python)
     np.random.seed(for_numpy)
-    if _BACKEND is not None and (backend := _accelerator_in_use()) is not None:
-        getattr(backend, "manual_seed_all", backend.manual_seed)(for_torch)
+    if _accelerator_is_started():
+        getattr(_BACKEND, "manual_seed_all", _BACKEND.manual_seed)(for_torch)
 
 
 def seed(seed: int, *, deterministic: bool = False) -> None:
@@ -69,8 +76,8 @@ def seed(seed: int, *, deterministic: bool = False) -> None:
     global _declared
     _declared = checked_seed(seed)
     reseed(_declared, RngStream.SCRIPT)
-    # Torch gets the seed as it is, so a model starts as it would after torch.manual_seed. Its CPU
-    # generator reads only 32 bits, so a larger seed goes in hashed.
+    # Torch gets the seed unhashed, so that a model starts as it would after torch.manual_seed. Its CPU generator
+    # reads only 32 bits, so a larger seed is hashed first.
     torch.manual_seed(_declared if _declared < 2**32 else derive(_declared, RngStream.SCRIPT)[0])
     choose_kernels(deterministic)
 
@@ -99,79 +106,40 @@ def checked_seed(value: object) -> int:
     return number
 
 
-class preserved_generators:
-    """A context that leaves the global generators as it found them."""
-
-    __slots__ = ("_accelerator", "_bits", "_normal", "_python", "_torch")
-
-    def __enter__(self) -> None:
-        self._torch = torch.default_generator.get_state()
-        self._python: Any = random.getstate() if _TWISTER is None else (bytes(_TWISTER), _PYTHON.gauss_next)
-        backend = _accelerator_in_use()
-        devices = range(backend.device_count()) if backend else ()
-        self._accelerator = [_BACKEND.get_rng_state(device) for device in devices]
-        # Setting NumPy's bits aside is forty times cheaper than copying them, but drops a pending normal.
-        self._normal = np.random.get_state(legacy=False) if _numpy_holds_a_normal() else None
-        self._bits = _NUMPY.get_bit_generator()
-        _NUMPY.set_bit_generator(_SPARE.bits.pop() if _SPARE.bits else np.random.MT19937(0))
-
-    def __exit__(self, *_: object) -> None:
-        _SPARE.bits.append(_NUMPY.get_bit_generator())
-        _NUMPY.set_bit_generator(self._bits)
-        if self._normal is not None:
-            np.random.set_state(self._normal)
-        for device, state in enumerate(self._accelerator):
-            _BACKEND.set_rng_state(state, device)
-        if _TWISTER is None:
-            random.setstate(self._python)
-        else:
-            _TWISTER[:], _PYTHON.gauss_next = self._python
-        torch.default_generator.set_state(self._torch)
-
-
-class _Spare(threading.local):
-    """Bit generators to lend to NumPy, kept because making one is slow."""
-
-    def __init__(self) -> None:
-        self.bits: list[np.random.BitGenerator] = []
-
-
-def _twister_of(generator: Any) -> memoryview | None:
-    """The memory of a `random.Random`'s state, if it is where CPython keeps it.
-
-    Copying that is thirty times quicker than `getstate`, which would take a tenth of a cheap batch's time.
-    """
-    *words, position = generator.getstate()[1]
-    state, start = struct.pack("i624I", position, *words), object.__basicsize__
-    if sys.implementation.name != "cpython" or type(generator).__basicsize__ < start + len(state):
-        return None
-    memory = memoryview((ctypes.c_char * len(state)).from_address(id(generator) + start)).cast("B")
-    return memory if memory == state else None
-
-
-_PYTHON: Any = random.seed.__self__  # type: ignore[attr-defined]
-_TWISTER = _twister_of(_PYTHON)
-_SPARE = _Spare()
-_NUMPY: Any = np.random  # its stubs do not export get_bit_generator and set_bit_generator
-_NO_BITS = SimpleNamespace(state={"bit_generator": "none"})
-_ACCELERATOR = torch.accelerator.current_accelerator()
-_BACKEND: Any = _ACCELERATOR and torch.get_device_module(_ACCELERATOR)
-
-
-def _numpy_holds_a_normal() -> bool:
-    """NumPy draws normals in pairs and keeps the second. Ask about it without copying the bits."""
-    legacy: Any = np.random.mtrand._rand
-    bits, legacy._bit_generator = legacy._bit_generator, _NO_BITS
+@contextlib.contextmanager
+def preserved_generators() -> Iterator[None]:
+    """Restore the global generators of torch, `random` and NumPy at the end of the block."""
+    torch_state = torch.default_generator.get_state()
+    devices = range(_BACKEND.device_count()) if _accelerator_is_started() else ()
+    device_states = [_BACKEND.get_rng_state(device) for device in devices]
+    python_state = random.getstate()
+    numpy_bits = _NUMPY.get_bit_generator()
+    numpy_state = _NUMPY.get_state(legacy=False)  # includes the second normal of a pair, if one is pending
+    if isinstance(numpy_bits, np.random.MT19937):
+        numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()  # set_state reads a list ten times faster
+    else:  # a key must give the same draws, whichever bit generator the program has installed
+        _NUMPY.set_bit_generator(np.random.MT19937(0))
     try:
-        return bool(legacy.get_state(legacy=False)["has_gauss"])
+        yield
     finally:
-        legacy._bit_generator = bits
+        if _NUMPY.get_bit_generator() is not numpy_bits:
+            _NUMPY.set_bit_generator(numpy_bits)
+        _NUMPY.set_state(numpy_state)
+        random.setstate(python_state)
+        for device, state in enumerate(device_states):
+            _BACKEND.set_rng_state(state, device)
+        torch.default_generator.set_state(torch_state)
 
 
-def _accelerator_in_use() -> Any:
-    """Torch's module for the accelerator, once this process has started it; seeding must not start it."""
+def _accelerator_is_started() -> bool:
+    """Whether this process already uses an accelerator. Seeding must not be what initializes one."""
     if _BACKEND is None:
-        return None
+        return False
     if hasattr(_BACKEND, "is_initialized"):
-        return _BACKEND if _BACKEND.is_initialized() else None
-    return _BACKEND if torch.utils.data.get_worker_info() is None and _BACKEND.is_available() else None
+        return bool(_BACKEND.is_initialized())
+    return torch.utils.data.get_worker_info() is None and _BACKEND.is_available()
+
+
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    """A seed drawn from `generator`, or from torch's global one."""
+    return int(torch.randint(2**63 - 1, (), generator=generator, device="cpu"))

@@ -1,6 +1,7 @@
 """Every private torch name that Treadle uses. When a new torch breaks something, look here first."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -118,3 +119,27 @@ def group_stores() -> dict[Any, Any]:
 
 
 # Data loading
+
+
+def set_worker_info(info: Any) -> None:
+    """Make `torch.utils.data.get_worker_info()` return `info` in this process."""
+    torch.utils.data._utils.worker._worker_info = info
+
+
+def replace_tensor_collation(stack: Callable[..., Tensor]) -> None:
+    """Make `default_collate` stack tensors with `stack` in this process, unless the user has registered a function."""
+    collate = torch.utils.data._utils.collate
+    if collate.default_collate_fn_map.get(Tensor) is collate.collate_tensor_fn:
+        collate.default_collate_fn_map[Tensor] = stack
+
+
+def is_plain_shuffle(sampler: Any) -> bool:
+    """Whether a sampler is the `RandomSampler` that `DataLoader(shuffle=True)` builds."""
+    return type(sampler) is torch.utils.data.RandomSampler and sampler._num_samples is None and not sampler.replacement
+
+
+def copy_data_loader(loader: Any, **changes: Any) -> Any:
+    """A copy of a `DataLoader` that starts workers of its own, with changes that its `__setattr__` would refuse."""
+    clone = copy.copy(loader)
+    vars(clone).update(changes, _iterator=None)
+    return clone

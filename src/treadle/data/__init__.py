@@ -7,8 +7,8 @@ from treadle.data.collate import Pad, Ragged
 from treadle.data.compact import Compact
 from treadle.data.datasets.arrays import Arrays
 from treadle.data.datasets.stream import Stream
+from treadle.data.fetching.per_worker import per_worker
 from treadle.data.loader import Loader
-from treadle.data.per_worker import per_worker
 from treadle.data.samplers import ByLength, Weighted
 
 if TYPE_CHECKING:
@@ -55,5 +55,5 @@ _ON_USE = {
     "split": "splitting",
 }
 
-if not TYPE_CHECKING:  # or a checker would accept any name
+if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any name
     __getattr__, __dir__ = on_use(__name__, _ON_USE), __all__.copy

@@ -13,13 +13,15 @@ Field = str | int
 
 
 class _OnImages(nn.Module):
-    """Takes `(N, C, H, W)` or `(N, H, W)` images, or a batch that holds them, and gives back the same kind."""
+    """Base of the transforms. Takes `(N, C, H, W)` or `(N, H, W)` images, or a batch with such fields."""
 
-    moves_pixels = True  # so a segmentation mask must be treated as its image is
+    moves_pixels = True  # if so, an image and its segmentation mask must have the same size
 
     def __init__(self, field: Field | Sequence[Field] | None) -> None:
         super().__init__()
-        self.fields = None if field is None else [field] if isinstance(field, str | int) else list(field)
+        if isinstance(field, str | int):
+            field = [field]
+        self.fields = None if field is None else list(field)
 
     def forward(self, batch: Any) -> Any:
         fields = fields_of(batch)
@@ -56,13 +58,13 @@ class _OnImages(nn.Module):
 
 
 class RandomCrop(_OnImages):
-    """Cuts a window at a random place from each image, after padding its sides. In eval mode, from the centre.
+    """Pads each image, then crops it at a random position. In eval mode it crops the centre.
 
     Args:
-        size: The window's side, or its height and width.
+        size: The crop's side, or its height and width.
         padding: Pixels to add on each side first.
-        fill: Their value, or `{field: value}`.
-        field: Where the images are in a batch. Several fields, as an image and its mask, get the same windows.
+        fill: The value of those pixels, or `{field: value}`.
+        field: The batch's field that holds the images. Several, such as an image and its mask, get the same crops.
     """
 
     def __init__(
@@ -76,7 +78,8 @@ class RandomCrop(_OnImages):
         super().__init__(field)
         sides = size if isinstance(size, Sequence) and len(size) == 2 else (size, size)
         self.size = tuple(whole_number("size", side) for side in sides)
-        self.padding, self.fill = whole_number("padding", padding, least=0), fill
+        self.padding = whole_number("padding", padding, least=0)
+        self.fill = fill
 
     def _transformed(self, images: dict[Any, Tensor]) -> dict[Any, Tensor]:
         first = next(iter(images.values()))
@@ -92,31 +95,33 @@ class RandomCrop(_OnImages):
         for name, each in images.items():
             fill = self.fill.get(name, 0) if isinstance(self.fill, Mapping) else self.fill
             padded = nn.functional.pad(each, (self.padding,) * 4, value=fill) if self.padding else each
-            windows = padded.unfold(-2, self.size[0], 1).unfold(-2, self.size[1], 1)  # a view of every one
+            windows = padded.unfold(-2, self.size[0], 1).unfold(-2, self.size[1], 1)  # a view of all possible crops
             cropped[name] = windows.movedim((-4, -3), (1, 2))[rows, tops, lefts]
         return cropped
 
 
 class RandomFlip(_OnImages):
-    """Mirrors each image left to right, or top to bottom, with probability `p`. In eval mode, none."""
+    """Flips each image horizontally, or vertically, with probability `p`. In eval mode it flips none."""
 
     def __init__(self, p: float = 0.5, *, vertical: bool = False, field: Field | Sequence[Field] | None = None) -> None:
         super().__init__(field)
-        self.p, self.vertical = real_number("p", p, "a probability, from 0 to 1", below=1 + 1e-15), vertical
+        self.p = real_number("p", p, "a probability, from 0 to 1", below=1 + 1e-15)
+        self.vertical = vertical
 
     def _transformed(self, images: dict[Any, Tensor]) -> dict[Any, Tensor]:
         if not self.training:
             return images
-        first, dim = next(iter(images.values())), -2 if self.vertical else -1
+        first = next(iter(images.values()))
+        dim = -2 if self.vertical else -1
         chosen = torch.rand(len(first), device=first.device) < self.p
-        if first.is_cpu:  # listing the chosen halves the work, but would make the host wait for an accelerator
+        if first.is_cpu:  # flipping only the chosen halves the work, but `nonzero` would synchronize an accelerator
             rows = chosen.nonzero()[:, 0]
             return {name: x.index_copy(0, rows, x.index_select(0, rows).flip(dim)) for name, x in images.items()}
         return {name: x.flip(dim).where(chosen.view(-1, *[1] * (x.ndim - 1)), x) for name, x in images.items()}
 
 
 class Normalize(_OnImages):
-    """Gives `(x - mean) / std` for each channel. Images in uint8 are first scaled to float32, from 0 to 1."""
+    """Computes `(x - mean) / std` for each channel. uint8 images are first scaled to float32, from 0 to 1."""
 
     moves_pixels = False
     scale: Tensor

@@ -1,7 +1,9 @@
-"""Examples into a batch: torch's default with dataclasses and clear errors, `Pad` and `Ragged`."""
+"""Collate functions: torch's default, extended with dataclasses and clear errors, and `Pad` and `Ragged`."""
 
+import contextlib
 import dataclasses
 import functools
+import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -10,47 +12,46 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from treadle.core.batch import fields_of, with_fields
 from treadle.core.errors import ConfigError, DataError, one_of, whole_number
 
 Field = str | int  # a key, an attribute or a position; or several, joined by dots
-Path = tuple[Any, ...]  # the way from an example to one of its fields
+Path = tuple[Any, ...]  # the keys that lead from an example to one of its fields
 
 
+@dataclasses.dataclass(eq=False)
 class Mismatch(DataError):
-    """Two examples that cannot share a batch. Its text has a slot for the name of each."""
+    """Two examples of a batch do not fit together. The Loader knows their indices, and puts them in the message."""
 
-    def __init__(self, opening: str, first: str, position: int, other: str, remedy: str) -> None:
-        super().__init__(opening, first, position, other, remedy)
-        self.examples: Any = None  # a collate_fn may pass on others than it was given
+    problem: str
+    first: str  # what the batch's first example has
+    position: int  # in the batch, of the example that differs from it
+    other: str  # what that example has
+    remedy: str
+    examples: Any = None  # the list that was collated, which a user's collate_fn may have filtered or reordered
 
     def __str__(self) -> str:
-        return self.naming(range(self.args[2] + 1))
+        return self.naming(range(self.position + 1))
 
     def naming(self, keys: Sequence[Any]) -> str:
-        """The message, for a batch of the examples with these keys."""
-        opening, first, position, other, remedy = self.args
-        return f"{opening}: example {keys[0]!r} has {first} and example {keys[position]!r} has {other}.\n{remedy}"
+        """The message, with the two examples named by their entries in `keys`."""
+        found = f"example {keys[0]!r} has {self.first} and example {keys[self.position]!r} has {self.other}"
+        return f"{self.problem}: {found}.\n{self.remedy}"
 
 
 def collate(examples: Sequence[Any]) -> Any:
-    """What `default_collate` gives, also for dataclasses and for fields that are always None."""
-    try:
-        if type(examples[0]) is tuple and tuple not in default_collate_fn_map:  # torch asks many questions first
-            return [default_collate(column) for column in zip(*examples, strict=True)]  # type: ignore[arg-type]
+    """Like `default_collate`, but it also takes dataclasses and fields that are always None."""
+    with contextlib.suppress(TypeError, RuntimeError, KeyError, ValueError, IndexError, AttributeError):
         return default_collate(examples)  # type: ignore[arg-type]
-    except (TypeError, RuntimeError, KeyError, ValueError, IndexError, AttributeError):
-        pass  # going field by field either manages, or finds the culprit
-    return _ByField()(examples)
+    return _ByField()(examples)  # which either succeeds, or names the field at fault
 
 
 class Ragged:
     """A collate function that keeps the named fields as lists, and stacks the rest.
 
-    `Ragged("boxes")` names a key or an attribute, `Ragged(1)` a position, and `Ragged("target.boxes")` a way to
-    one. `Ragged()` keeps the examples whole.
+    `Ragged("boxes")` names a key or an attribute, `Ragged(1)` a position, and `Ragged("target.boxes")` a nested
+    field. `Ragged()` returns the list of examples.
     """
 
     def __init__(self, *fields: Field) -> None:
@@ -66,10 +67,10 @@ class Pad:
     Args:
         values: Each field's pad value, as in `{"input_ids": 0, "labels": -100}`. For examples that are a bare
             sequence, just the value.
-        mask: The name of a field to add, True where the first padded field is real. Or `{field: name}` for
-            several masks, or None. A tuple gets its masks at its end.
+        mask: The name of a boolean field to add, which is False where the first padded field has padding. Or
+            `{field: name}` for several masks, or None. If examples are tuples, the masks are appended.
         side: Where the padding goes.
-        multiple_of: Rounds the padded length up.
+        multiple_of: The padded length is rounded up to a multiple of this.
         dim: The dimension of an example's field that varies.
         ragged: Fields to keep as lists.
     """
@@ -93,53 +94,57 @@ class Pad:
             raise ConfigError(f"mask must be a name, None, or a name for some of {list(named)}, but is {mask!r}.")
         self.masks = {str(field): name for field, name in masks.items()}
         one_of("side", side, ("right", "left"))
-        self.side, self.multiple_of = side, whole_number("multiple_of", multiple_of)
+        self.side = side
+        self.multiple_of = whole_number("multiple_of", multiple_of)
         self.dim = whole_number("dim", dim, least=-64)
         self.ragged = _checked("ragged", [ragged] if isinstance(ragged, str | int) else ragged)
 
     def __call__(self, examples: Sequence[Any]) -> Any:
         return _ByField(self.ragged, self)(examples)
 
-    def _padded(self, column: Sequence[Any], value: float, path: Path) -> tuple[Tensor, Tensor]:
-        """One field of a batch, and its mask."""
-        rows = self._rows(column, path)
-        lengths = [len(row) for row in rows]
-        width = -(-max(lengths) // self.multiple_of) * self.multiple_of
-        real = [row for row in rows if len(row)] or rows  # an empty list has no type or shape to speak of
-        dtype = functools.reduce(torch.promote_types, {row.dtype for row in real})
-        if not _fits(value, dtype):
-            raise DataError(f"cannot pad {_name(path)} with {value!r}, which {dtype} cannot hold. Convert the field.")
-        batch = real[0].new_full((len(rows), width, *real[0].shape[1:]), value, dtype=dtype)
-        mask = torch.arange(width) < torch.tensor(lengths)[:, None]
-        mask = mask if self.side == "right" else mask.flip(1)
-        batch[mask] = torch.cat(real).to(dtype)
-        return batch.movedim(1, self.dim % real[0].ndim + 1).contiguous(), mask
 
-    def _rows(self, column: Sequence[Any], path: Path) -> list[Tensor]:
-        """The field of each example as a tensor, with the dimension that varies first."""
-        try:
-            tensors = [_as_tensor(item) for item in column]
-            rows = [tensor.movedim(self.dim, 0) if self.dim and tensor.shape != (0,) else tensor for tensor in tensors]
-            real = [position for position, row in enumerate(rows) if len(row)]
-        except (TypeError, ValueError, RuntimeError, IndexError) as error:
-            raise DataError(
-                f"cannot pad {_name(path)} along dimension {self.dim}: {error}\n"
-                f"Give each example a tensor, an array or a list of numbers there, or use {_ragged(path)}."
-            ) from None
-        for position in real:
-            if rows[position].shape[1:] != rows[real[0]].shape[1:]:
-                position = position if rows[position].shape[1:] != rows[0].shape[1:] else real[0]
-                shapes = f"shape {tuple(tensors[0].shape)}", position, str(tuple(tensors[position].shape))
-                remedy = f"Only dimension {self.dim} may vary. Choose another with dim=, or use {_ragged(path)}."
-                raise Mismatch(f"cannot pad {_name(path)}", *shapes, remedy)
-        return rows
+def _pad_column(pad: Pad, column: Sequence[Any], value: float, path: Path) -> tuple[Tensor, Tensor]:
+    """Pad and stack one field of a batch's examples. Returns it with its mask."""
+    rows = _rows_to_pad(column, pad.dim, path)
+    lengths = [len(row) for row in rows]
+    width = math.ceil(max(lengths) / pad.multiple_of) * pad.multiple_of
+    filled = [row for row in rows if len(row)] or rows  # an empty list says nothing of the dtype or the shape
+    dtype = functools.reduce(torch.promote_types, {row.dtype for row in filled})
+    if not _fits(value, dtype):
+        raise DataError(f"cannot pad {_name(path)} with {value!r}, which {dtype} cannot hold. Convert the field.")
+    batch = filled[0].new_full((len(rows), width, *filled[0].shape[1:]), value, dtype=dtype)
+    mask = torch.arange(width) < torch.tensor(lengths)[:, None]
+    mask = mask if pad.side == "right" else mask.flip(1)
+    batch[mask] = torch.cat(filled).to(dtype)
+    return batch.movedim(1, pad.dim % filled[0].ndim + 1).contiguous(), mask
+
+
+def _rows_to_pad(column: Sequence[Any], dim: int, path: Path) -> list[Tensor]:
+    """Each example's field as a tensor, with the dimension to pad moved to the front."""
+    try:
+        tensors = [_as_tensor(item) for item in column]
+        rows = [tensor.movedim(dim, 0) if dim and tensor.shape != (0,) else tensor for tensor in tensors]
+        filled = [position for position, row in enumerate(rows) if len(row)]
+    except (TypeError, ValueError, RuntimeError, IndexError) as error:
+        raise DataError(
+            f"cannot pad {_name(path)} along dimension {dim}: {error}\n"
+            f"Give each example a tensor, an array or a list of numbers there, or use {_ragged(path)}."
+        ) from None
+    for position in filled:
+        if rows[position].shape[1:] != rows[filled[0]].shape[1:]:
+            other = position if rows[position].shape[1:] != rows[0].shape[1:] else filled[0]
+            shapes = [tuple(tensors[0].shape), tuple(tensors[other].shape)]
+            remedy = f"Only dimension {dim} may vary. Choose another with dim=, or use {_ragged(path)}."
+            raise Mismatch(f"cannot pad {_name(path)}", f"shape {shapes[0]}", other, str(shapes[1]), remedy)
+    return rows
 
 
 class _ByField:
-    """The collation of one batch, field by field."""
+    """Collates one batch field by field. A column is the list of one field's values, over the batch's examples."""
 
     def __init__(self, ragged: Sequence[str] = (), pad: Pad | None = None) -> None:
-        self.ragged, self.pad = ragged, pad
+        self.ragged = ragged
+        self.pad = pad
         self.named = [*ragged, *(pad.values if pad else ())]
         self.found: set[str] = set()
 
@@ -147,9 +152,8 @@ class _ByField:
         try:
             batch = self._collated(examples, ())
         except Mismatch as error:
-            error.examples = examples
-            self._check_names(_paths_in(examples[0]))  # a misspelt name is the likelier cause
-            raise
+            self._check_names(_paths_in(examples[0]))  # a misspelt field name is the likelier cause
+            raise Mismatch(error.problem, error.first, error.position, error.other, error.remedy, examples) from None
         if len(self.found) < len(self.named):
             self._check_names(_paths_in(examples[0]))
         return batch
@@ -160,7 +164,7 @@ class _ByField:
             raise DataError(f'the collate function names "{min(missing)}", but the examples have {known}.') from None
 
     def _rule_for(self, path: Path) -> str | None:
-        """The name, if any, by which the user meant this field: its whole path, or its key at any depth."""
+        """The name under which the user listed this field, if at all: its dotted path, or its last key."""
         for name in (".".join(map(str, path)), *path[-1:]):
             if name in self.named:
                 self.found.add(name)
@@ -171,7 +175,7 @@ class _ByField:
         if self._rule_for(path) in self.ragged:
             return list(column)
         if not path and self.pad is not None and "" in self.pad.values:
-            batch, mask = self.pad._padded(column, self.pad.values[""], ())
+            batch, mask = _pad_column(self.pad, column, self.pad.values[""], ())
             return [batch, mask] if self.pad.masks else batch
         if (fields := fields_of(column[0])) is None:
             return _stacked(column, path)
@@ -186,17 +190,17 @@ class _ByField:
         return _assembled(column[0], rest | done)
 
     def _padded(self, columns: dict[Any, list[Any]], path: Path) -> tuple[dict[Any, Tensor], dict[str, Tensor]]:
-        """Those of a container's fields that are to be padded, and the masks that are wanted of them."""
+        """Pad those of a container's fields that `Pad` names. Returns them, and the masks that it asks for."""
         padded, masks = {}, {}
         for key, column in columns.items():
             if self.pad is not None and (name := self._rule_for((*path, key))) in self.pad.values:
-                padded[key], mask = self.pad._padded(column, self.pad.values[name], (*path, key))
+                padded[key], mask = _pad_column(self.pad, column, self.pad.values[name], (*path, key))
                 if name in self.pad.masks:
                     masks[self.pad.masks[name]] = mask
         return padded, masks
 
     def _mask(self, mask: Tensor, own: list[Any] | None, like: Any, path: Path) -> Tensor:
-        """A mask from lengths. One that the examples bring, as a tokenizer's do, keeps its zeros."""
+        """Combine the padding mask with the examples' `own` field of that name, such as a tokenizer's, if any."""
         if own is None and (dataclasses.is_dataclass(like) or hasattr(like, "_fields")):
             raise DataError(
                 f'{type(like).__name__} has no field "{path[-1]}" for the mask. Add one whose default is None, '

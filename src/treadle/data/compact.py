@@ -10,14 +10,15 @@ T = TypeVar("T")
 
 
 class Compact(Sequence[T]):
-    """A read-only list of paths, labels or small records, held in two buffers.
+    """A read-only list of paths, labels or small records, stored as two flat buffers.
 
     Reading an item of a Python list writes to its reference count, so a forked worker gradually copies the whole
     list. Here each read makes a new object, and the buffers stay shared.
     """
 
     def __init__(self, items: Iterable[T]) -> None:
-        self._bytes, self._edges = bytearray(), array.array("q", [0])
+        self._bytes = bytearray()
+        self._edges = array.array("q", [0])  # item k is pickled between edges k and k + 1
         for item in items:
             self._bytes += pickle.dumps(item)
             self._edges.append(len(self._bytes))

@@ -1,10 +1,9 @@
-"""What a dataset's numbers stand for: its classes, and for a Table all that was fitted. Sets of one run must agree."""
+"""A dataset's encoding: its class names and, for a Table, its fitted features. A run's datasets must agree on it."""
 
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Subset
-
 from treadle.core.errors import ConfigError, warn
+from treadle.data.protocol import walk, wrapped_by
 
 Encoding = dict[str, Any]  # of JSON values
 
@@ -13,25 +12,28 @@ FORMAT = 1
 
 
 def encoding_of(dataset: Any) -> Encoding | None:
-    """The encoding of one of Treadle's datasets, or of any other that lists its `classes`."""
-    if isinstance(dataset, Subset):
-        return encoding_of(dataset.dataset)
-    if isinstance(dataset, ConcatDataset):
-        found = sorted(filter(None, map(encoding_of, dataset.datasets)), key=lambda each: -len(each.get("classes", ())))
-        for other in found[1:]:
-            check_agreement(found[0], other, "a part of the ConcatDataset", "another")
-        return found[0] if found else None
-    if isinstance(own := getattr(dataset, "__dict__", {}).get("_encoding"), dict):
+    """The encoding of one of Treadle's datasets, or of any other that has `classes`, also inside torch's wrappers."""
+    found = [encoding for part in walk(dataset) if (encoding := _own_encoding(part)) is not None]
+    found.sort(key=lambda encoding: -len(encoding.get("classes", ())))
+    for other in found[1:]:
+        check_agreement(found[0], other, "a part of the ConcatDataset", "another")
+    return found[0] if found else None
+
+
+def _own_encoding(dataset: Any) -> Encoding | None:
+    attributes = {} if wrapped_by(dataset) else getattr(dataset, "__dict__", {})
+    if isinstance(own := attributes.get("_encoding"), dict):
         return own
-    classes = getattr(dataset, "__dict__", {}).get("classes")
-    is_listed = isinstance(classes, list | tuple) and classes and all(isinstance(name, str) for name in classes)
-    return {"format": FORMAT, "classes": [str(name) for name in classes or ()]} if is_listed else None
+    classes = attributes.get("classes")
+    if isinstance(classes, list | tuple) and classes and all(isinstance(name, str) for name in classes):
+        return {"format": FORMAT, "classes": [str(name) for name in classes]}
+    return None
 
 
 def check_agreement(
     trained: Encoding | None, other: Encoding | None, name: str, first: str = "training", *, labels: bool = True
 ) -> None:
-    """Refuse a dataset in which a number means something else than it did in training. `labels` are in use."""
+    """Refuse a dataset whose features, or with `labels` whose classes, are numbered differently from `trained`."""
     if trained is None or other is None:
         return
     ours, theirs = trained.get("classes", []), other.get("classes", [])
@@ -53,7 +55,8 @@ def _difference(trained: Encoding, other: Encoding) -> str | None:
     if [name.casefold() for name in names[0]] != [name.casefold() for name in names[1]]:
         return f"it has the features {names[1][:20]}, not {names[0][:20]}"
     for ours, theirs in zip(trained["features"], other["features"], strict=True):
-        for key in ("categories", "mean", "std", *["fill"] * ("fill" in ours and "fill" in theirs)):
-            if ours.get(key) != theirs.get(key):
+        for key in ("categories", "mean", "std", "fill"):
+            is_comparable = key != "fill" or (key in ours and key in theirs)
+            if is_comparable and ours.get(key) != theirs.get(key):
                 return f'"{ours["name"]}" has the {key} {str(theirs.get(key))[:80]}, not {str(ours.get(key))[:80]}'
     return None if trained["one_hot"] == other["one_hot"] else "one_hot differs"

@@ -1,4 +1,4 @@
-"""A cheap description of data, to notice a run being resumed on other data. It reads no example."""
+"""A cheap description of a dataset, stored in checkpoints to notice a resume on other data. It loads no example."""
 
 import json
 import os
@@ -10,73 +10,56 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
-from treadle.core.batch import map_tensors
+from treadle.core.batch import leaves_of
 from treadle.data.compact import Compact
-from treadle.data.datasets.arrays import Arrays, arrays_of
-from treadle.data.datasets.stream import Stream
 from treadle.data.encoding import encoding_of
-from treadle.data.samplers import ByLength, Weighted
+from treadle.data.protocol import ask, is_hugging_face, length_of, walk, wrapped_by
 
 _FILE_LISTS = ("samples", "paths", "files")
 _SAMPLED_ROWS, _SAMPLED_VALUES = 64, 64
 
 
 def fingerprint(dataset: Any) -> dict[str, Any]:
-    """The length of a dataset and, where it has them, digests of its indices, files and values."""
-    digests: dict[str, Any] = {}
-
-    def add(kind: str, content: bytes) -> None:
-        digests.setdefault(kind, blake2b(digest_size=6)).update(content)
-
-    def visit(data: Any) -> None:
-        if isinstance(data, Subset):
-            add("indices", _index_bytes(data.indices))
-            visit(data.dataset)
-        elif isinstance(data, ConcatDataset):
-            for part in data.datasets:
-                visit(part)
-        elif callable(getattr(type(data), "_fingerprint", None)):  # a dataset of files describes itself
-            for kind, content in data._fingerprint().items():
-                add(kind, content)
-        elif type(data).__module__.startswith("datasets.") and hasattr(data, "num_rows"):  # Hugging Face's
-            add("values", repr(data.with_format("arrow")[spread(len(data), _SAMPLED_ROWS)].to_pydict()).encode())
-        elif isinstance(data, Stream):
-            add("shards", _file_names(_paths(data.shards)) or b"%d" % len(data.shards))
-            add("order", repr((data.shuffle and data.buffer, data.lanes, data.endless)).encode())
-        elif isinstance(data, Arrays | TensorDataset | Tensor | np.ndarray | list | tuple | Compact):
-            for array in arrays_of(data) if isinstance(data, Arrays | TensorDataset) else [data]:
-                add("values", b"".join(_sampled_rows(array)))
-        else:
-            if files := _file_names(_listed(data)):
-                add("files", files)
-            for name, rows in _arrays_in(data).items():
-                add(f"values.{name}", rows)
-
-    visit(dataset)
+    """The length of a dataset and, where it has them, hashes of its indices, file names and sampled values."""
+    contents = [item for part in walk(dataset) for item in _describe(part).items()]
     if (encoding := encoding_of(dataset)) is not None:
-        add("values.encoding", json.dumps(encoding).encode())
-    return {"length": length_of(dataset)} | {kind: digest.hexdigest() for kind, digest in digests.items()}
+        contents.append(("values.encoding", json.dumps(encoding).encode()))
+    hashes: dict[str, Any] = {}
+    for kind, content in contents:
+        hashes.setdefault(kind, blake2b(digest_size=6)).update(content)
+    return {"length": length_of(dataset)} | {kind: each.hexdigest() for kind, each in hashes.items()}
+
+
+def _describe(dataset: Any) -> dict[str, bytes]:
+    """The bytes that identify one dataset, by kind, without those of any dataset that it wraps."""
+    if wrapped_by(dataset):
+        return {"indices": _index_bytes(dataset.indices)} if isinstance(dataset, Subset) else {}
+    if (own := ask(dataset, "_fingerprint")) is not None:
+        return dict(own)
+    if is_hugging_face(dataset) and hasattr(dataset, "num_rows"):
+        return {"values": repr(dataset.with_format("arrow")[spread(len(dataset), _SAMPLED_ROWS)].to_pydict()).encode()}
+    if isinstance(dataset, TensorDataset):
+        return {"values": sampled_values(*dataset.tensors)}
+    if isinstance(dataset, Tensor | np.ndarray | list | tuple | Compact):
+        return {"values": sampled_values(dataset)}
+    files = file_names(_listed(dataset))
+    return ({"files": files} if files else {}) | {f"values.{name}": rows for name, rows in _arrays_in(dataset).items()}
 
 
 def sampler_fingerprint(sampler: Any) -> str:
-    """The class of a sampler, its number of draws, and a digest of the indices that it is limited to."""
-    indices = sampler if isinstance(sampler, Sequence | np.ndarray) else getattr(sampler, "indices", None)
-    if isinstance(sampler, ByLength):
-        indices = np.concatenate([[sampler.shuffle], sampler.lengths, sampler._edges])
-    elif isinstance(sampler, Weighted):
-        indices = np.append(sampler.weights.view(np.int64), sampler.replacement)
+    """The class of a sampler, its number of draws, and a hash of its indices, lengths or weights."""
+    values = ask(sampler, "_fingerprint_values")
+    if values is None:
+        values = sampler if isinstance(sampler, Sequence | np.ndarray) else getattr(sampler, "indices", None)
     name = f"{type(sampler).__name__} {getattr(sampler, 'num_samples', '')}".strip()
-    return name if indices is None else f"{name} {blake2b(_index_bytes(indices), digest_size=6).hexdigest()}"
+    return name if values is None else f"{name} {blake2b(_index_bytes(values), digest_size=6).hexdigest()}"
 
 
-def length_of(data: Any) -> int | None:
-    """`len(data)`, or None for data that has none."""
-    try:
-        return len(data)
-    except (TypeError, NotImplementedError):
-        return None
+def sampled_values(*arrays: Any) -> bytes:
+    """A few values from a few evenly spaced rows of each array."""
+    return b"".join(row for array in arrays for row in _sampled_rows(array))
 
 
 def _sampled_rows(array: Any) -> list[bytes]:
@@ -84,7 +67,7 @@ def _sampled_rows(array: Any) -> list[bytes]:
 
 
 def _arrays_in(dataset: Any) -> dict[str, bytes]:
-    """Samples of a user's attributes that have a row for each example, without blank caches and counters."""
+    """Sampled rows of each array attribute that has a row for each example. Constant ones may be caches: left out."""
     found, length = {}, length_of(dataset)
     for name, value in getattr(dataset, "__dict__", {}).items():
         is_array = type(value) in (Tensor, np.ndarray) or (type(value) in (list, range) and name == "indices")
@@ -101,7 +84,7 @@ def spread(length: int, most: int) -> list[int]:
 
 
 def _stride(values: int) -> int:
-    """Odd, so that it does not keep landing in one column of an image."""
+    """The step between sampled values. It is odd, so that it does not keep landing in one column of an image."""
     return values // _SAMPLED_VALUES | 1
 
 
@@ -122,19 +105,15 @@ def _value_bytes(value: Any) -> bytes:
         flat = np.reshape(value, -1)
         return repr(flat[:: _stride(flat.size)].tolist()).encode() if flat.dtype != "O" else b""
     sampled = []
-
-    def sample(tensor: Tensor) -> Tensor:
-        if tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested):
-            sampled.extend(tensor.reshape(-1)[:: _stride(tensor.numel())].tolist())
-        return tensor
-
-    map_tensors(sample, value)
+    for _, leaf in leaves_of(value):
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not (leaf.is_meta or leaf.is_nested):
+            sampled += leaf.reshape(-1)[:: _stride(leaf.numel())].tolist()
     return repr(sampled).encode()
 
 
 def files_of(dataset: Any) -> list[str]:
     """The files that a dataset lists, as paths that can be opened."""
-    paths = _paths(dataset.shards) if isinstance(dataset, Stream) else _listed(dataset)
+    paths = ask(dataset, "_listed_files") or _listed(dataset)
     root = getattr(dataset, "root", None)
     if isinstance(root, str | PurePath) and paths and os.path.exists(os.path.join(root, paths[0])):
         return [os.path.join(root, path) for path in paths]
@@ -142,18 +121,19 @@ def files_of(dataset: Any) -> list[str]:
 
 
 def _listed(dataset: Any) -> list[str]:
-    return next(filter(None, (_paths(getattr(dataset, name, None)) for name in _FILE_LISTS)), [])
+    return next(filter(None, (paths_among(getattr(dataset, name, None)) for name in _FILE_LISTS)), [])
 
 
-def _paths(entries: Any) -> list[str]:
+def paths_among(entries: Any) -> list[str]:
+    """The paths in a list of paths or of `(path, label)` pairs. Anything else gives none."""
     if not isinstance(entries, list | tuple | Compact):
         return []
     paths = [entry[0] if isinstance(entry, tuple) and entry else entry for entry in entries]
     return list(map(str, paths)) if all(isinstance(path, str | PurePath) for path in paths) else []
 
 
-def _file_names(paths: list[str]) -> bytes:
-    """Below their common folder, so that moving the folder changes nothing."""
+def file_names(paths: list[str]) -> bytes:
+    """The paths relative to their common folder, so that moving the folder does not change a fingerprint."""
     texts = [path.replace("\\", "/") for path in paths]
     folder = os.path.commonprefix(texts).rfind("/") + 1  # noqa: RUF071 (cut back to a folder)
     return "\n".join(text[folder:] for text in texts).encode(errors="backslashreplace")

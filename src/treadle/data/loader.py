@@ -1,7 +1,6 @@
 """The Loader: `DataLoader`'s arguments, with every batch a function of `(seed, epoch, number)`."""
 
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
@@ -13,39 +12,37 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from treadle.core.batch import pinned
 from treadle.core.errors import ConfigError, DataError, ResumeError, real_number, whole_number
-from treadle.core.seeds import checked_seed, preserved_generators
-from treadle.data.arguments import check_functions, check_on_error, check_order, checked_context
-from treadle.data.datasets.stream import is_stream
-from treadle.data.fingerprint import length_of
-from treadle.data.readers.fetch import Batches, Fetcher, is_something
+from treadle.core.seeds import checked_seed, draw_seed, preserved_generators
+from treadle.data.fetching.fetcher import Batches, Fetcher, is_something
+from treadle.data.fetching.skips import SkipLog, Skipped
+from treadle.data.protocol import ask, length_of
+from treadle.data.readers.arguments import check_functions, check_on_error, check_order, checked_context
 from treadle.data.readers.indexed import IndexedReader, Reader
 from treadle.data.readers.iterable import IterableReader
 from treadle.data.readers.order import Order
-from treadle.data.readers.skips import Skipped, Skips
-from treadle.data.readers.stream import StreamReader
 from treadle.data.workers.manager import WorkerManager
 from treadle.data.workers.pinning import PinnedSlots
 from treadle.data.workers.pool import WorkerOptions
 from treadle.distributed.communicator import ALL, Share
 
-# The run's epoch, while `fit` reads an iterable that may have Loaders inside, as `tqdm(loader)` has. Their own count of
-# epochs would not survive a resume, so each pass takes its seed from torch's generator, which `fit` has seeded.
+# The run's epoch, set while `fit` reads an iterable that may wrap a Loader, such as `tqdm(loader)`. That Loader's own
+# epoch count would be lost in a resume, so it draws each epoch's seed from torch's generator, which `fit` has seeded.
 WRAPPED_EPOCH: ContextVar[int | None] = ContextVar("wrapped_epoch", default=None)
 
 
 class Loader:
     """Batches from a dataset, with the arguments and the batch structure of torch's `DataLoader`.
 
-    The indices of a batch, and every draw that the dataset, `collate_fn` and `batch_transform` make from
-    the global generators, follow from the seed, the epoch and the batch's number. So workers never change
-    the result, and any position is a seek. Each `iter()` starts the next epoch.
+    The seed, the epoch and a batch's number decide its indices, and every random draw that the dataset, `collate_fn`
+    and `batch_transform` make from the global generators. So the number of workers never changes a batch, and
+    resuming jumps straight to the saved position. Each `iter()` starts the next epoch.
 
     Args:
         num_workers: A count, or "auto" to choose one from measurements while it runs.
         seed: Decides the order and the draws. By default it is drawn from `generator`, or from torch's.
         batch_transform: A function from batch to batch, run after collation.
         on_error: "skip" leaves out examples that raise, and reports them.
-        max_skipped: The most that an epoch may skip. By default 100, or 1% of what it has read if that is more.
+        max_skipped: The most examples that an epoch may skip. By default 100, or 1% of those read if that is more.
     """
 
     def __init__(
@@ -74,21 +71,21 @@ class Loader:
         max_skipped: int | None = None,
     ) -> None:
         del pin_memory_device, in_order  # torch ignores the first, and batches always come in order
-        size = None if batch_size is None else whole_number("batch_size", batch_size)
-        self._order = Order(dataset, size, bool(shuffle), drop_last, sampler, batch_sampler)
-        check_order(self._order)
+        batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
+        order = Order(dataset, batch_size, bool(shuffle), drop_last, sampler, batch_sampler)
+        reader = _reader_for(dataset)
+        check_order(order, reader)
         check_functions(collate_fn=collate_fn, worker_init_fn=worker_init_fn, batch_transform=batch_transform)
-        check_on_error(on_error, max_skipped, dataset)
-        self._source = _reader_for(dataset)
-        self._fetcher = Fetcher(
+        check_on_error(on_error, max_skipped, reader)
+        fetcher = Fetcher(
             dataset,
-            size is not None,
+            batch_size is not None,
             collate_fn,
             batch_transform,
-            skips=on_error == "skip",
-            keeps_own_order=isinstance(self._source, IterableReader),
+            skips_errors=on_error == "skip",
+            seeds_dataset=not reader.calls_dataset_iter,
         )
-        self._skips = Skips(None if max_skipped is None else whole_number("max_skipped", max_skipped, least=0))
+        skips = SkipLog(None if max_skipped is None else whole_number("max_skipped", max_skipped, least=0))
         options = WorkerOptions(
             prefetch_factor=2 if prefetch_factor is None else whole_number("prefetch_factor", prefetch_factor),
             persistent_workers=persistent_workers,
@@ -97,32 +94,32 @@ class Loader:
             worker_init_fn=worker_init_fn,
             multiprocessing_context=checked_context(multiprocessing_context),
         )
-        self._crew = WorkerManager(self._fetcher, options, _checked_workers(num_workers))
-        self._seed_is_given = seed is not None
+        manager = WorkerManager(fetcher, options, _checked_workers(num_workers))
+        self._pipeline = Pipeline(order, reader, fetcher, manager, skips, seed_is_given=seed is not None)
         if not isinstance(generator, torch.Generator | None):
             raise ConfigError(f"generator must be a torch.Generator, but is {generator!r}. A number goes in seed=.")
-        if seed is None:
-            seed = int(torch.randint(2**63 - 1, (), generator=generator, device="cpu"))
-        self._seed, self._generator = checked_seed(seed), generator
-        self._epoch, self._batch = 0, 0  # the position consumed
-        self._started = False  # whether an `iter()` has begun that epoch
+        self._generator = generator
+        self._seed = draw_seed(generator) if seed is None else checked_seed(seed)
+        self._epoch = 0
+        self._batch = 0  # batches of this epoch that the caller has taken
+        self._started = False  # whether an `iter()` has begun this epoch
 
-    dataset = property(attrgetter("_order.dataset"))
-    drop_last = property(attrgetter("_order.drop_last"))
-    sampler = property(attrgetter("_order.sampler"))
-    batch_sampler = property(attrgetter("_order.batch_sampler"))
-    collate_fn = property(attrgetter("_fetcher.collate_fn"))
-    pin_memory = property(attrgetter("_crew.options.pin_memory"))
-    timeout = property(attrgetter("_crew.options.timeout"))
-    worker_init_fn = property(attrgetter("_crew.options.worker_init_fn"))
-    multiprocessing_context = property(attrgetter("_crew.options.multiprocessing_context"))
-    prefetch_factor = property(attrgetter("_crew.options.prefetch_factor"))
-    persistent_workers = property(attrgetter("_crew.options.persistent_workers"))
+    dataset = property(attrgetter("_pipeline.order.dataset"))
+    drop_last = property(attrgetter("_pipeline.order.drop_last"))
+    sampler = property(attrgetter("_pipeline.order.sampler"))
+    batch_sampler = property(attrgetter("_pipeline.order.batch_sampler"))
+    collate_fn = property(attrgetter("_pipeline.fetcher.collate_fn"))
+    pin_memory = property(attrgetter("_pipeline.manager.options.pin_memory"))
+    timeout = property(attrgetter("_pipeline.manager.options.timeout"))
+    worker_init_fn = property(attrgetter("_pipeline.manager.options.worker_init_fn"))
+    multiprocessing_context = property(attrgetter("_pipeline.manager.options.multiprocessing_context"))
+    prefetch_factor = property(attrgetter("_pipeline.manager.options.prefetch_factor"))
+    persistent_workers = property(attrgetter("_pipeline.manager.options.persistent_workers"))
     generator = property(attrgetter("_generator"))
 
     @property
     def batch_size(self) -> int | None:
-        return self._order.batch_size if self._order.batch_sampler is None else None
+        return self._pipeline.order.batch_size if self.batch_sampler is None else None
 
     @property
     def seed(self) -> int:
@@ -131,48 +128,50 @@ class Loader:
     @property
     def num_workers(self) -> int | Literal["auto"]:
         """The worker count. It can be changed at any time, and applies from the next epoch."""
-        return self._crew.wanted
+        return self._pipeline.manager.requested
 
     @num_workers.setter
     def num_workers(self, value: int | Literal["auto"]) -> None:
-        if _checked_workers(value) != self._crew.wanted:
-            self._crew = self._crew.succeeded_by(_checked_workers(value))
+        if _checked_workers(value) != self.num_workers:
+            manager = self._pipeline.manager.with_count(_checked_workers(value))
+            self._pipeline = dataclasses.replace(self._pipeline, manager=manager)
 
     @property
     def chosen_workers(self) -> int:
-        """The worker count as a number: with "auto", the one that it is using now."""
-        return self._crew.count
+        """The worker count as a number: with "auto", the one in use now."""
+        return self._pipeline.manager.count
 
     @property
     def skipped(self) -> list[Skipped]:
-        """The `key` and the `reason` of each example skipped in this epoch or the last, up to 10,000."""
-        return list(self._skips.listed)
+        """The `key` and the `reason` of each example skipped in the latest epoch, up to 10,000."""
+        return list(self._pipeline.skips.listed)
 
     def __len__(self) -> int:
-        return len(self._order)
+        return len(self._pipeline.order)
 
     def __iter__(self) -> Iterator[Any]:
-        return _Pass(self, self._next_epoch())
+        return _EpochIterator(self, self._next_epoch())
 
     def state_dict(self) -> dict[str, Any]:
-        """The seed and the position consumed, whatever has been prefetched."""
-        position, data = {"seed": self._seed, "epoch": self._epoch, "batch": self._batch}, self._source.state_dict()
-        return position if data is None else position | {"data": data}
+        """The seed, and the position after the last batch that was taken. Prefetched batches do not count."""
+        position = {"seed": self._seed, "epoch": self._epoch, "batch": self._batch}
+        reader_state = self._pipeline.reader.state_dict()
+        return position if reader_state is None else position | {"data": reader_state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter()` continue from a `state_dict`."""
         if not {"seed", "epoch", "batch"} <= set(state):
             raise ResumeError(f"this is no Loader's state_dict: it has the keys {list(state)}.")
         if "data" in state:
-            if set(state["data"]) != set(self._source.state_dict() or ()):
+            if set(state["data"]) != set(self._pipeline.reader.state_dict() or ()):
                 raise ResumeError("this state_dict is of a Loader on another kind of dataset.")
-            self._source.load_state_dict(state["data"])
+            self._pipeline.reader.load_state_dict(state["data"])
         self._seed, self._epoch, self._batch = state["seed"], state["epoch"], state["batch"]
         self._started = False
 
     def close(self) -> None:
         """End the workers, and free their shared memory. A later epoch starts new ones."""
-        self._crew.close()
+        self._pipeline.manager.close()
 
     def __enter__(self) -> Self:
         return self
@@ -180,75 +179,92 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _whole_and_unshuffled(self) -> Self:
-        """A copy that drops and skips nothing and, unless a sampler decides the order, reads from first to last."""
-        twin, dataset = copy.copy(self), self.dataset
-        if is_stream(dataset):
-            dataset = dataset._once_in_order()
-        twin._order = dataclasses.replace(self._order, dataset=dataset, shuffle=False, drop_last=False)
-        twin._source, twin._fetcher = _reader_for(dataset), copy.copy(self._fetcher)
-        twin._fetcher.dataset, twin._fetcher.skips = dataset, False
-        options = dataclasses.replace(self._crew.options, persistent_workers=False)
-        twin._crew = WorkerManager(twin._fetcher, options, self.num_workers)
-        return twin
-
     def _next_epoch(self) -> Batches:
-        """Move on to the next epoch now, and return its batches with their counts."""
-        if (epoch := WRAPPED_EPOCH.get()) is not None:
-            drawn = int(torch.randint(2**63 - 1, (), device="cpu"))
-            seed = drawn ^ (self._seed if self._seed_is_given else 0)
-            return self._follow(-1, self._crew, *self._read(seed, epoch, 0))
-        if self._started:
+        """Start the next epoch now, and return its batches with their example counts."""
+        pipeline = self._pipeline
+        if (run_epoch := WRAPPED_EPOCH.get()) is not None:
+            seed = draw_seed() ^ (self._seed if pipeline.seed_is_given else 0)
+            return self._tracked(pipeline, None, *pipeline.read(seed, run_epoch, 0))
+        if self._started:  # the last epoch was broken off
             self._epoch, self._batch = self._epoch + 1, 0
         self._started = True
-        return self._follow(self._epoch, self._crew, *self._read(self._seed, self._epoch, self._batch))
+        return self._tracked(pipeline, self._epoch, *pipeline.read(self._seed, self._epoch, self._batch))
 
-    def _follow(self, epoch: int, crew: WorkerManager, length: int | None, batches: Batches) -> Batches:
-        """Pass batches on, keeping the position and the caller's generators."""
-        may_draw = self._fetcher.runs_user_code and crew.wanted in (0, "auto")
+    def _tracked(self, pipeline: "Pipeline", epoch: int | None, length: int | None, batches: Batches) -> Batches:
+        """Yield `batches`, advancing the Loader's position and preserving the caller's generators."""
+        reseeds_here = pipeline.fetcher.runs_user_code and pipeline.manager.requested in (0, "auto")
+        preserving: Any = preserved_generators if reseeds_here else contextlib.nullcontext
         with contextlib.closing(batches):
             while True:
-                if may_draw:
-                    with preserved_generators():
-                        item = next(batches, None)
-                else:
+                with preserving():
                     item = next(batches, None)
                 if self._epoch == epoch:  # unless a later `iter()` has taken over
                     if item is None and self._batch == 0:
-                        raise DataError(why_empty(self))
+                        raise DataError(why_no_batches(self, "the loader"))
                     self._batch += 1
                     if item is None or self._batch == length:
-                        self._epoch, self._batch, self._started = epoch + 1, 0, False
+                        self._epoch, self._batch, self._started = self._epoch + 1, 0, False
                 if item is None:
                     return
-                if item[1] or is_something(item):
+                if is_something(item):
                     yield item
 
-    def _read(
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """The parts that make a Loader's batches. `fit` reads through this, since it keeps the position itself."""
+
+    order: Order
+    reader: Reader
+    fetcher: Fetcher
+    manager: WorkerManager
+    skips: SkipLog
+    seed_is_given: bool  # by the user, and not drawn
+
+    def read(
         self, seed: int, epoch: int, start: int, *, ahead: int = 0, pin: bool = False, share: Share = ALL
     ) -> tuple[int | None, Batches]:
-        """An epoch's length, if known, and its batches from `start` on. The position is left alone.
+        """An epoch's length, if known, and its batches from number `start` on. Reading reseeds the global generators.
 
-        Workers prefetch at least `ahead` batches. The global generators are the caller's to preserve.
+        Workers prefetch at least `ahead` batches. With `pin`, batches from workers come in pinned memory.
         """
-        crew = self._crew
-        crew.news.window, crew.news.loans.pinned = ahead, PinnedSlots() if pin else None
-        with preserved_generators():  # here first: the length may depend on it, and workers may share one epoch
-            self._fetcher.announce(seed, epoch)
-        self._fetcher.refresh()
-        length, batches = self._source.read(dataclasses.replace(self._order, share=share), crew, seed, epoch, start)
-        if self._fetcher.skips:
-            batches = self._skips.counting(batches, self._fetcher.skipped, whole=start == 0)
-        if (pin or self.pin_memory) and torch.accelerator.is_available() and not torch.backends.mps.is_available():
-            batches = _pinned(batches, None if self.pin_memory else crew, crew.news.loans.pinned)
+        pinned_slots = PinnedSlots()
+        self.manager.ledger.begin_epoch(ahead, pinned_slots if pin else None)
+        with preserved_generators():
+            self.fetcher.set_epoch(seed, epoch)  # here as well as in workers: the dataset's length may depend on it
+        self.fetcher.refresh()
+        order = dataclasses.replace(self.order, share=share)
+        length, batches = self.reader.read(order, self.manager, seed, epoch, start)
+        if self.fetcher.skips_errors:
+            batches = self.skips.counting(batches, self.fetcher.skipped, is_whole_epoch=start == 0)
+        wants_pinning = pin or self.manager.options.pin_memory
+        if wants_pinning and torch.accelerator.is_available() and not torch.backends.mps.is_available():
+            batches = self._pinned(batches, pinned_slots)
         return length, batches
 
+    def _pinned(self, batches: Batches, slots: PinnedSlots) -> Batches:
+        with contextlib.closing(slots), contextlib.closing(batches):
+            for batch, examples in batches:
+                should_pin = self.manager.options.pin_memory or self.manager.count > 0
+                yield pinned(batch) if should_pin else batch, examples
 
-class _Pass(Iterator[Any]):
+
+def pipeline_of(loader: Loader) -> Pipeline:
+    """A Loader's parts, for the rest of Treadle. It is a function so that it adds no public name to `Loader`."""
+    return loader._pipeline
+
+
+def counted_epoch(loader: Loader) -> Batches:
+    """Like `iter(loader)`, but each batch comes with its number of examples."""
+    return loader._next_epoch()
+
+
+class _EpochIterator(Iterator[Any]):
     """One epoch's batches. Like `DataLoader`'s iterator, it has the loader's length."""
 
     def __init__(self, loader: Loader, batches: Batches) -> None:
-        self._loader, self._batches = loader, batches
+        self._loader = loader
+        self._batches = batches
 
     def __next__(self) -> Any:
         return next(self._batches)[0]
@@ -264,30 +280,16 @@ class _Pass(Iterator[Any]):
 
 
 def _reader_for(dataset: Any) -> Reader:
-    if is_stream(dataset):
-        return StreamReader(dataset)
-    return IterableReader(dataset) if isinstance(dataset, IterableDataset) else IndexedReader()
+    chosen: Reader | None = ask(dataset, "_loader_reader")
+    return chosen or (IterableReader(dataset) if isinstance(dataset, IterableDataset) else IndexedReader())
 
 
 def _checked_workers(value: object) -> int | Literal["auto"]:
     return "auto" if value == "auto" else whole_number('num_workers, unless it is "auto",', value, least=0)
 
 
-def _pinned(batches: Batches, only_from: WorkerManager | None, slots: PinnedSlots | None) -> Batches:
-    with contextlib.closing(slots or PinnedSlots()), contextlib.closing(batches):
-        for batch, examples in batches:
-            yield pinned(batch) if only_from is None or only_from.count else batch, examples
-
-
-def why_empty(loader: Any, name: str = "the loader") -> str:
-    """The cause of an epoch without batches, and the remedy."""
-    if not isinstance(loader, Loader | DataLoader):
-        if isinstance(loader, Iterator):
-            return (
-                f"{name} gave no batches: it is an iterator, which can be read only once. "
-                "Pass a Loader, a list, or an object whose __iter__ starts again."
-            )
-        return f"{name} gave no batches. Give it at least one."
+def why_no_batches(loader: Loader | DataLoader[Any], name: str) -> str:
+    """The error message for a loader whose epoch has no batches: the cause, and the remedy."""
     if isinstance(loader.dataset, IterableDataset):
         return (
             f"{name} gave no batches: its iterable dataset is empty or spent, or drop_last=True dropped its "

@@ -1,4 +1,4 @@
-"""Orders to give a Loader. Each draws from torch's generator, which the Loader seeds for the epoch."""
+"""Samplers for a Loader. Each draws from torch's global generator, which the Loader seeds for the epoch."""
 
 from collections.abc import Iterator
 from typing import Any, Self
@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
 from treadle.core.errors import ConfigError, whole_number
-from treadle.data.datasets.gather import Rows
+from treadle.data.protocol import Rows, as_array
 
-_BUCKET_RATIO = 1.1  # of the longest in a bucket to the shortest: room to shuffle, for 5% of padding
+_BUCKET_RATIO = 1.1  # of a bucket's longest example to its shortest: enough to shuffle, for about 5% of padding
 
 
 class ByLength(Sampler[list[int]]):
@@ -22,9 +22,9 @@ class ByLength(Sampler[list[int]]):
     Args:
         lengths: The length of each example.
         batch_size: The most examples in a batch.
-        max_tokens: The most that a batch may hold once it is padded: its examples times its longest.
-        shuffle: Whether each epoch mixes the buckets and the batches anew. If not, the longest come first.
-        multiple_of: What `Pad` rounds lengths up to, so that the budget counts it.
+        max_tokens: The most tokens in a padded batch: its number of examples times its greatest length.
+        shuffle: Whether each epoch reshuffles similar lengths, and the batches. If not, the longest come first.
+        multiple_of: The same as `Pad`'s, so that `max_tokens` counts that rounding.
     """
 
     def __init__(
@@ -40,7 +40,8 @@ class ByLength(Sampler[list[int]]):
             raise ConfigError("ByLength needs batch_size, max_tokens, or both.")
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         self.max_tokens = None if max_tokens is None else whole_number("max_tokens", max_tokens)
-        self.shuffle, multiple_of = shuffle, whole_number("multiple_of", multiple_of)
+        self.shuffle = shuffle
+        multiple_of = whole_number("multiple_of", multiple_of)
         self.lengths = _numbers("lengths", lengths, "iu").astype(np.int64)
         padded = np.maximum(-(-self.lengths // multiple_of) * multiple_of, 1)
         if max_tokens is not None and padded.max() > max_tokens:
@@ -55,29 +56,32 @@ class ByLength(Sampler[list[int]]):
         return len(self._edges) - 1
 
     def __iter__(self) -> Iterator[list[int]]:
-        return (rows.tolist() for rows in self._draw())
-
-    def _cut(self, widths: Rows) -> tuple[list[slice], Rows]:
-        """The buckets, and where batches begin. Any member of a bucket can take any place in it."""
-        buckets, starts, first, begin = [], [], 0, 0
-        rising = -widths
-        while first < len(widths):
-            width = int(widths[first])
-            end = int(np.searchsorted(rising, -int(np.ceil(width / _BUCKET_RATIO)), side="right"))
-            size = min(self.batch_size or len(widths), self.max_tokens // width if self.max_tokens else len(widths))
-            starts.append(np.arange(begin, end, size))
-            buckets.append(slice(first, end))
-            first, begin = end, begin + size * len(starts[-1])  # the last batch fills up with shorter examples
-        return buckets, np.concatenate([*starts, [len(widths)]])
-
-    def _draw(self) -> Iterator[Rows]:
-        rows, batches = self._longest_first, np.arange(len(self))
+        rows = self._longest_first.copy()
+        batches = np.arange(len(self))
         if self.shuffle:
-            random, rows = _random(), rows.copy()
+            random = _random()
             for bucket in self._buckets:
                 random.shuffle(rows[bucket])
             random.shuffle(batches)
-        return (rows[self._edges[k] : self._edges[k + 1]] for k in batches)
+        return (rows[self._edges[k] : self._edges[k + 1]].tolist() for k in batches)
+
+    def _fingerprint_values(self) -> Rows:
+        return np.concatenate([[self.shuffle], self.lengths, self._edges])
+
+    def _cut(self, widths: Rows) -> tuple[list[slice], Rows]:
+        """Cut falling lengths into buckets, and find batch boundaries that hold however each bucket is shuffled."""
+        buckets, starts = [], []
+        bucket_start = batch_start = 0
+        rising = -widths  # for searchsorted
+        while bucket_start < len(widths):
+            width = int(widths[bucket_start])
+            end = int(np.searchsorted(rising, -int(np.ceil(width / _BUCKET_RATIO)), side="right"))
+            size = min(self.batch_size or len(widths), self.max_tokens // width if self.max_tokens else len(widths))
+            starts.append(np.arange(batch_start, end, size))
+            buckets.append(slice(bucket_start, end))
+            bucket_start = end
+            batch_start += size * len(starts[-1])  # a bucket's last batch is filled up with shorter examples
+        return buckets, np.concatenate([*starts, [len(widths)]])
 
 
 class Weighted(Sampler[int]):
@@ -105,7 +109,7 @@ class Weighted(Sampler[int]):
     @classmethod
     def balanced(cls, labels: Any, num_samples: int | None = None, *, replacement: bool = True) -> Self:
         """Draws each class equally often. `labels` has the class of each example, as a number or as text."""
-        labels = np.asarray(labels.cpu() if isinstance(labels, torch.Tensor) else labels)
+        labels = as_array(labels)
         if labels.ndim != 1:
             raise ConfigError(f"labels must have one class for each example, but has shape {labels.shape}.")
         _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
@@ -115,14 +119,20 @@ class Weighted(Sampler[int]):
         return self.num_samples
 
     def __iter__(self) -> Iterator[int]:
-        return map(int, self._draw())
+        return map(int, draw_weighted(self))
 
-    def _draw(self) -> Rows:
-        random, weights = _random(), self.weights / self.weights.max()
-        if self.replacement:
-            return random.choice(len(weights), self.num_samples, p=weights / weights.sum()).astype(np.int64)
-        rows = np.flatnonzero(self.weights)  # each waits a random time, the shorter the heavier it is
-        return rows[np.argsort(random.standard_exponential(len(rows)) / weights[rows])[: self.num_samples]]
+    def _fingerprint_values(self) -> Rows:
+        return np.append(self.weights.view(np.int64), self.replacement)
+
+
+def draw_weighted(sampler: Weighted) -> Rows:
+    """One epoch of a `Weighted` as an array, which takes a fifth of the memory of a list."""
+    random = _random()
+    weights = sampler.weights / sampler.weights.max()
+    if sampler.replacement:
+        return random.choice(len(weights), sampler.num_samples, p=weights / weights.sum()).astype(np.int64)
+    rows = np.flatnonzero(sampler.weights)  # sorting by exponential noise over weight samples without replacement
+    return rows[np.argsort(random.standard_exponential(len(rows)) / weights[rows])[: sampler.num_samples]]
 
 
 def _random() -> np.random.RandomState:
@@ -130,9 +140,9 @@ def _random() -> np.random.RandomState:
 
 
 def _numbers(name: str, values: Any, kinds: str) -> NDArray[Any]:
-    """One finite number for each example, 0 or more."""
+    """Check that the argument `name` has one finite number, 0 or more, for each example, and return it as an array."""
     try:
-        array = np.asarray(values.detach().cpu() if isinstance(values, torch.Tensor) else values)
+        array = as_array(values)
     except ValueError:  # a list of sequences
         array = np.empty(0)
     if array.ndim != 1 or not len(array) or array.dtype.kind not in kinds:

@@ -1,4 +1,4 @@
-"""Seeded splits of a dataset: plain, stratified or by group, in parts or in folds."""
+"""Seeded splits of a dataset into train, validation and test sets or into folds: plain, stratified or by group."""
 
 import array
 import numbers
@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from treadle.core.errors import ConfigError, whole_number
-from treadle.core.seeds import RngStream, checked_seed, derive
+from treadle.core.seeds import RngStream, checked_seed, derive, numpy_generator
 from treadle.data.datasets.arrays import Arrays, arrays_of
-from treadle.data.datasets.gather import Rows
 from treadle.data.datasets.tables.table import Table, group_keys
-from treadle.data.fingerprint import length_of
+from treadle.data.protocol import Rows, Unwrapped, as_array, length_of
 
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly between 0 and 1, however many are taken
 
@@ -23,13 +21,13 @@ _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly between 0 and 1, howev
 def split(
     dataset: Any, valid: float = 0.2, test: float = 0, *, stratify: Any = None, groups: Any = None, seed: int = 0
 ) -> list[Any]:
-    """A training set and a validation set, and a test set if `test` is given. A Table is fitted to the first.
+    """Split into a training set, a validation set and, with `test`, a test set. A Table is fitted to the training set.
 
     Args:
-        valid, test: Each a share of the examples, or a count.
-        stratify: True to keep the classes' shares in each part; or a class for each example, or a column's name.
+        valid, test: Each a fraction of the examples, or a count.
+        stratify: True to keep the classes' proportions in each part; or a class for each example, or a column's name.
         groups: A group for each example, or a column's name. A group, such as one patient, stays in one part.
-        seed: The split follows from it alone, so it stays the same under other seeds of the run.
+        seed: The split depends on this alone, so it stays the same when the run's seed changes.
     """
     length = _length(dataset)
     sizes = [_size("valid", valid, length), *([_size("test", test, length)] if test else [])]
@@ -40,20 +38,21 @@ def split(
 
 
 def folds(dataset: Any, k: int = 5, *, stratify: Any = None, groups: Any = None, seed: int = 0) -> list[list[Any]]:
-    """`k` pairs of a training set and a validation set, which validate on each example once. See `split`."""
-    length, k = _length(dataset), whole_number("k", k, least=2)
+    """Cross-validation: `k` pairs of a training set and a validation set. The other arguments are those of `split`."""
+    length = _length(dataset)
+    k = whole_number("k", k, least=2)
     part = _assigned(dataset, [(length + number) // k for number in range(k)], stratify, groups, seed)
     return [_subsets(dataset, [np.flatnonzero(part != fold), np.flatnonzero(part == fold)]) for fold in range(k)]
 
 
 def _assigned(dataset: Any, sizes: list[int], stratify: Any, groups: Any, seed: int) -> Rows:
-    """The part of each example.
+    """The number of the part that each example goes to.
 
-    Units, which are groups or single examples, are shuffled and spread evenly along a line, each class by itself.
-    The line is then cut, so that every stretch has its share of every class.
+    The units, which are groups or single examples, are shuffled into a line, and the line is cut at `sizes`. To
+    stratify, each class is first spread evenly along the line, so that every part gets its share of it.
     """
-    length, random = sum(sizes), np.random.RandomState(divmod(derive(checked_seed(seed), RngStream.SPLIT)[0], 2**32))
-    unit_of = np.arange(length) if groups is None else _numbered("groups", groups, dataset)
+    random = numpy_generator(derive(checked_seed(seed), RngStream.SPLIT)[0])
+    unit_of = np.arange(sum(sizes)) if groups is None else _numbered("groups", groups, dataset)
     weights = np.bincount(unit_of)
     if len(weights) < len(sizes):
         units = "examples" if groups is None else "groups"
@@ -64,8 +63,9 @@ def _assigned(dataset: Any, sizes: list[int], stratify: Any, groups: Any, seed: 
         if np.bincount(classes).max() == 1 and groups is None:
             raise ConfigError("stratify needs classes, and every example has a value of its own. Bin the values first.")
         by_class = line[np.argsort(classes[line], kind="stable")]
-        totals, own = np.bincount(classes, weights), classes[by_class]
-        # Each class starts at its own point, or small ones of one size would all fall on the same few places.
+        totals = np.bincount(classes, weights)
+        own = classes[by_class]
+        # Each class gets its own offset, or small classes of equal size would all land in the same few places.
         phases = np.empty(len(totals))
         phases[np.lexsort((random.permutation(len(totals)), totals))] = (0.5 + _GOLDEN * np.arange(len(totals))) % 1
         before = weights[by_class].cumsum() - weights[by_class] - (totals.cumsum() - totals)[own]
@@ -92,20 +92,22 @@ def _numbered(name: str, given: Any, dataset: Any) -> Rows:
     values = _looked_up(dataset, given) if given is True or isinstance(given, str) else given
     if values is None:
         raise ConfigError(f"{name}={given!r} finds no such values in this dataset. Give one for each example.")
-    values = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
+    values = as_array(values)
     if values.shape != (len(dataset),):
         raise ConfigError(f"{name} must have one value for each of {len(dataset)} examples, not shape {values.shape}.")
     return np.unique(values.astype(str) if values.dtype == object else values, return_inverse=True)[1]
 
 
 def _looked_up(dataset: Any, what: Any) -> NDArray[Any] | None:
-    """A dataset's labels for True, or else a column by its name. No example is read."""
+    """A dataset's labels if `what` is True, or else the column of that name. No example is loaded."""
     if isinstance(dataset, Subset):
-        inner = _looked_up(dataset.dataset, what)
-        return None if inner is None else inner[np.asarray(dataset.indices)]
+        unwrapped = Unwrapped(dataset, lambda each: isinstance(each, Subset))
+        values = _looked_up(unwrapped.base, what)
+        return None if values is None else values[unwrapped.rows()]
     if isinstance(dataset, Table):
         return dataset.labels if what is True else group_keys(dataset, what)
-    name, found = "label" if what is True else what, None
+    name = "label" if what is True else what
+    found = None
     if name in (getattr(dataset, "column_names", None) or ()):  # Hugging Face's
         found = dataset.with_format("arrow")[name]
     elif isinstance(dataset, Arrays) and name in dataset.names:
@@ -114,13 +116,13 @@ def _looked_up(dataset: Any, what: Any) -> NDArray[Any] | None:
         found = arrays_of(dataset)[1]
     elif what is True:
         found = getattr(dataset, "labels", getattr(dataset, "targets", None))
-    return None if found is None else np.asarray(found.cpu() if isinstance(found, torch.Tensor) else found)
+    return None if found is None else as_array(found)
 
 
 def _subsets(dataset: Any, parts: Sequence[Rows]) -> list[Any]:
     if isinstance(dataset, Table):
         return dataset.subsets(parts)
-    # An array gives Python's own integers, as datasets expect, and forked workers do not come to copy it.
+    # An array.array yields Python ints, as datasets expect, and unlike a list is not copied by forked workers.
     return [Subset(dataset, array.array("q", rows.astype(np.int64).tobytes())) for rows in parts]
 
 

@@ -1,4 +1,4 @@
-"""Mistakes that show in samples of the data."""
+"""Mistakes that show in a sample of the data: sorted labels, random validation data, and leaks."""
 
 import itertools
 import math
@@ -25,22 +25,22 @@ _ENDS = 128  # examples at each end of a dataset, where a slice that overlaps wo
 _PER_CLASS = 8  # with fewer examples to a value, values are amounts or identities, not classes
 
 
-class Glimpse(NamedTuple):
-    """Of one example."""
+class ExampleSummary(NamedTuple):
+    """What the checks keep of one example."""
 
     digest: bytes
     label: int | None
     values: tuple[float, ...]  # a few of its floats
 
 
-Seen = list[Glimpse]
+Summaries = list[ExampleSummary]
 
 
 def data_findings(train: Sample, valids: Sequence[Sample]) -> Iterator[Finding]:
     yield from _sorted_order(train)
-    trained = _seen(train) if valids else []
+    trained = _summaries(train) if valids else []
     for valid in valids:
-        seen = _seen(valid)
+        seen = _summaries(valid)
         yield from _random(valid, seen)
         yield from shared_origins(train, valid)
         yield from _copies(train, trained, valid, seen)
@@ -48,7 +48,7 @@ def data_findings(train: Sample, valids: Sequence[Sample]) -> Iterator[Finding]:
 
 
 def _targets_of(batch: Any) -> Any:
-    """The second of a pair, or the field that is named like a target. It serves an example too."""
+    """The targets of a batch or an example: the second of a pair, or the field that is named like a target."""
     fields = fields_of(batch) or {}
     if isinstance(batch, list | tuple) and len(batch) == 2:
         return batch[1]
@@ -64,14 +64,14 @@ def _label_of(example: Any) -> int | None:
     return int(label) if isinstance(label, numbers.Integral) else None
 
 
-def _seen(sample: Sample, seed: int = 0) -> Seen:
-    return sample.each(_spread(sample), _glimpse, seed)
+def _summaries(sample: Sample, seed: int = 0) -> Summaries:
+    return sample.each(_spread(sample), _summarize, seed)
 
 
-def _glimpse(example: Any) -> Glimpse:
+def _summarize(example: Any) -> ExampleSummary:
     arrays = (torch.as_tensor(leaf) for _, leaf in leaves_of(example) if _holds_floats(leaf))
     values = next(arrays, torch.empty(0)).flatten()
-    return Glimpse(digest(example), _label_of(example), tuple(values[:: len(values) // 8 + 1].tolist()))
+    return ExampleSummary(digest(example), _label_of(example), tuple(values[:: len(values) // 8 + 1].tolist()))
 
 
 def _holds_floats(leaf: Any) -> bool:
@@ -81,19 +81,20 @@ def _holds_floats(leaf: Any) -> bool:
 
 
 def _spread(sample: Sample) -> list[Any]:
-    """Distinct keys: some at random, taking turns with those at both ends."""
+    """The keys to read: random ones, alternating with those at the two ends of the dataset."""
     ends = [key for pair in zip(sample.keys[:_ENDS], sample.keys[::-1][:_ENDS], strict=True) for key in pair]
     turns = itertools.zip_longest(sample.drawn(min(sample.most, 4 * MOST_EXAMPLES)), ends)
     return list({repr(key): key for pair in turns for key in pair if key is not None}.values())
 
 
 def _classes(labels: Sequence[int | None]) -> Counter[int | None] | None:
+    """The count of each class, or None if the labels do not look like classes."""
     counts = Counter(labels)
     return None if None in counts or not 0 < len(counts) * _PER_CLASS <= len(labels) else counts
 
 
 def _sorted_order(train: Sample) -> Iterator[Finding]:
-    """Neighbours agree on their label, far more often than any two examples do."""
+    """Report training data in which neighbours share a label far more often than chance would have it."""
     if train.is_indexed and not is_in_order(train.data):
         return
     if train.is_indexed:
@@ -103,10 +104,11 @@ def _sorted_order(train: Sample) -> Iterator[Finding]:
     else:
         labels = train.each((), _label_of)
         neighbours = list(itertools.pairwise(labels))
-    if (counts := _classes(labels)) is None or (train.feed.length or math.inf) < 2:
+    if (counts := _classes(labels)) is None or (train.source.length or math.inf) < 2:
         return
     chance = sum((count / len(labels)) ** 2 for count in counts.values())
-    expected, differing = (1 - chance) * len(neighbours), sum(a != b for a, b in neighbours)
+    expected = (1 - chance) * len(neighbours)
+    differing = sum(a != b for a, b in neighbours)
     if expected >= 12 and differing < expected / 5:
         remedy = "Give its loader shuffle=True." if train.is_indexed else "Mix the classes within and across its files."
         yield Finding(
@@ -116,32 +118,33 @@ def _sorted_order(train: Sample) -> Iterator[Finding]:
         )
 
 
-def _unseen_classes(trained: Seen, valid: Sample, seen: Seen) -> Iterator[Finding]:
+def _unseen_classes(trained: Summaries, valid: Sample, seen: Summaries) -> Iterator[Finding]:
     known = _classes([each.label for each in trained])
     unseen = [label for _, label, _ in seen if label is not None and label not in (known or ())]
     if known and len(known) > 1 and len(unseen) > max(len(seen) / 4, _PER_CLASS * len(set(unseen))):
         share = f"{len(unseen) / len(seen):.0%} of {valid.name}"
         yield Finding("sorted-labels", f"{share} is of classes that train lacks, such as {unseen[0]}, {_CUT}")
-
     elif known and len(seen) >= 2 * _PER_CLASS and len(only := {each.label for each in seen}) == 1:
         [label] = only
         if label is not None and len(known) > 1 and known[label] < len(trained) / 2:
             yield Finding("sorted-labels", f"all of {valid.name} is of the class {label}, {_CUT}")
 
 
-def _random(valid: Sample, seen: Seen) -> Iterator[Finding]:
-    """Draws in a collate_fn are let pass: masking tokens there is the task itself."""
+def _random(valid: Sample, seen: Summaries) -> Iterator[Finding]:
+    """Report validation data that changes with the seed. A collate_fn may: masking tokens there is the task itself."""
     if valid.is_indexed:
         keys = _spread(valid)[: min(len(seen), 64)]
         again = valid.each(keys, digest, seed=1)
         culprit = "dataset" if any(a != b for a, (b, *_) in zip(again, seen, strict=False)) else None
         if culprit is None and arguments_of(valid.data).get("batch_transform") is not None:
-            is_its_doing = _varies(valid, keys) and not _varies(valid, keys, batch_transform=None)
-            culprit = "batch_transform" if is_its_doing else None
-    else:  # its order may be random, so only examples that come once in all can be told apart
-        first, second = ({each.digest for each in reading} for reading in (seen, _seen(valid, seed=1)))
-        is_whole = len(seen) < valid.most
-        culprit = "data" if is_whole and len(first) == len(second) and len(first & second) < 0.9 * len(first) else None
+            is_at_fault = _varies(valid, keys) and not _varies(valid, keys, batch_transform=None)
+            culprit = "batch_transform" if is_at_fault else None
+    else:  # its order may be random, so two readings can be compared only if each covers all of it
+        first, second = ({each.digest for each in reading} for reading in (seen, _summaries(valid, seed=1)))
+        is_complete = len(seen) < valid.most
+        culprit = (
+            "data" if is_complete and len(first) == len(second) and len(first & second) < 0.9 * len(first) else None
+        )
     if culprit:
         yield Finding(
             "valid-random",
@@ -154,13 +157,13 @@ def _varies(sample: Sample, keys: list[Any], **changes: Any) -> bool:
     return len({digest(next(sample.read(keys, len(keys), seed=seed, **changes))) for seed in (0, 1)}) > 1
 
 
-def _copies(train: Sample, trained: Seen, valid: Sample, seen: Seen) -> Iterator[Finding]:
-    """Where few examples are possible, any two sets share some. Train's own pairs tell how many to expect."""
+def _copies(train: Sample, trained: Summaries, valid: Sample, seen: Summaries) -> Iterator[Finding]:
+    """Report validation examples that train also has, beyond the chance rate that train's own duplicates suggest."""
     ours, theirs = Counter(each.digest for each in trained), Counter(each.digest for each in seen)
     shared = sum(count for each, count in theirs.items() if ours[each] == 1)
     by_chance = len(seen) * 2 * sum(count == 2 for count in ours.values()) / max(len(trained), 1)
-    if _are_measurements(trained):  # which never recur by chance, so train's own copies come of oversampling
-        # A placeholder, such as a row of zeros or of NaNs, does recur.
+    if _are_measurements(trained):  # these never recur by chance, so train's own duplicates are from oversampling
+        # Leave out placeholders, such as a row of zeros or of NaNs, which do recur.
         shared = sum(each.digest in ours and len({*filter(math.isfinite, each.values)}) > 1 for each in seen)
         by_chance = 0
     coverage = len(trained) / max(len(train.keys), len(trained), 1)
@@ -169,8 +172,8 @@ def _copies(train: Sample, trained: Seen, valid: Sample, seen: Seen) -> Iterator
         yield leak(f"{shared:,} of {len(seen):,} examples of {valid.name} are copies of {among}")
 
 
-def _are_measurements(seen: Seen) -> bool:
-    """Whether two of the floats each tell nearly all the different examples apart."""
+def _are_measurements(seen: Summaries) -> bool:
+    """Whether the examples hold continuous values: at least two of their floats are nearly unique to each."""
     distinct = {each.digest: each.values for each in seen}.values()
     telling = [len(set(column)) > 0.9 * len(distinct) for column in zip(*distinct, strict=False)]
     return len(distinct) >= 30 and sum(telling) >= 2

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treadle.core import torch_compat
 from treadle.core.errors import ConfigError, whole_number
-from treadle.data.readers.fetch import Counted
+from treadle.data.fetching.fetcher import Counted
 from treadle.data.sources.clone import arguments_of, can_clone, clone_loader
 from treadle.data.workers.machine import usable_memory
 from treadle.diagnose.report import Report, columns, entry

@@ -16,7 +16,7 @@ from treadle.core import torch_compat
 from treadle.core.batch import has_rows, map_tensors
 from treadle.core.modules import sparse_parts
 from treadle.core.seeds import RngStream, reseed
-from treadle.data.readers.fetch import Counted
+from treadle.data.fetching.fetcher import Counted
 from treadle.diagnose.samples import Sample
 from treadle.diagnose.trial import Trial, set_rates
 from treadle.training.mistakes.finding import Finding, some

@@ -1,12 +1,13 @@
-"""Where examples come from. Augmentation hides that two sets have the same ones, but their origins still show it.
+"""Finding leaks between train and validation by the rows and files that they read, which augmentation cannot hide.
 
-Nothing is known of a user's class but its attributes. Any setting might choose other examples, so a dataset is seen
-through, or taken for another's copy, only if transforms are all that sets it apart.
+A user's dataset is known only by its attributes, and any of them might select other examples. So a dataset counts as a
+wrapper or a copy of another only if transforms are all that sets it apart.
 """
 
 import itertools
 import numbers
 import os
+import sys
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -19,61 +20,68 @@ from treadle.data.datasets.arrays import Arrays, arrays_of
 from treadle.data.datasets.images.folder import ImageFolder
 from treadle.data.datasets.lines import Lines
 from treadle.data.datasets.packs.packed import Packed
-from treadle.data.fingerprint import length_of, spread
+from treadle.data.fingerprint import spread
+from treadle.data.protocol import Unwrapped, as_rows, length_of, wrapped_by
 from treadle.diagnose.samples import Sample
 from treadle.training.mistakes.finding import Finding
 from treadle.training.mistakes.loaders import leak
 
-Rows = Collection[int]
-
 _COMPARED = 32  # rows, to tell whether two datasets hold the same examples
 _MOST_ROWS = 2**20
 _COLUMN = (Tensor, np.ndarray, list, tuple)
-_VALUE = (*_COLUMN, numbers.Number, str, bytes, os.PathLike, dict, set)  # which a digest tells apart
+_VALUE = (*_COLUMN, numbers.Number, str, bytes, os.PathLike, dict, set)  # the types that a digest can compare
 
 
 def shared_origins(train: Sample, valid: Sample) -> Iterator[Finding]:
     if not (train.is_indexed and valid.is_indexed):
         return
-    (ours, our_rows), (theirs, their_rows) = (_below(each.data.dataset, each.keys) for each in (train, valid))
+    train_set, valid_set = (Unwrapped(each.data.dataset, _is_wrapper, _inner_datasets) for each in (train, valid))
+    ours, theirs = train_set.base, valid_set.base
     if type(ours) is type(theirs) is ImageFolder:
-        if files := _files(ours, our_rows) & _files(theirs, their_rows):
+        if files := _files(ours, _rows(train, train_set)) & _files(theirs, _rows(valid, valid_set)):
             yield leak(f"{len(files):,} files of {valid.name}, such as {min(files)}, are also in train")
     elif ours is theirs or _are_copies(ours, theirs):
-        rows = [row for row in itertools.islice(their_rows, _MOST_ROWS) if row in our_rows]
-        if rows:
-            yield leak(f"{valid.name} and train share rows of one {type(ours).__name__}, such as row {min(rows)}")
+        our_rows = _rows(train, train_set)
+        if shared := [row for row in itertools.islice(_rows(valid, valid_set), _MOST_ROWS) if row in our_rows]:
+            yield leak(f"{valid.name} and train share rows of one {type(ours).__name__}, such as row {min(shared)}")
 
 
-def _below(dataset: Any, keys: Any) -> tuple[Any, Rows]:
-    """The dataset inside any subsets and wrappers, and the rows of it that these keys read."""
-    rows, length, held = _rows(keys, dataset), length_of(dataset), _held(dataset)
-    if isinstance(dataset, Subset) and held.keys() == {"dataset", "indices"} and length == len(dataset.indices):
-        return _below(dataset.dataset, dataset.indices if len(rows) == length else [dataset.indices[k] for k in rows])
+def _is_wrapper(dataset: Any) -> bool:
+    """Whether a dataset adds nothing but transforms, or a Subset's indices, to the one inside it."""
+    held, length = _held(dataset), length_of(dataset)
+    if isinstance(dataset, Subset):
+        return held.keys() == {"dataset", "indices"} and length == len(dataset.indices)
     match list(held.values()):
-        case [Dataset() as inner] if length is not None and length_of(inner) == length:
-            return _below(inner, rows)
-    return dataset, rows
+        case [Dataset() as inner]:
+            return length is not None and length_of(inner) == length
+    return False
 
 
-def _rows(keys: Any, dataset: Any) -> Rows:
-    """The keys that are row numbers, counted from the start."""
-    if isinstance(keys, range) and min(keys.start, keys.stop) >= 0:
-        return keys
-    keys, length = keys.tolist() if isinstance(keys, Tensor | np.ndarray) else keys, length_of(dataset) or 0
-    rows = (key.tolist() if isinstance(key, Tensor | np.integer) else key for key in keys)
-    return {row + length * (row < 0) for row in rows if isinstance(row, int)}
+def _inner_datasets(wrapper: Any) -> list[Any]:
+    return wrapped_by(wrapper) or list(_held(wrapper).values())
+
+
+def _rows(sample: Sample, dataset: Unwrapped) -> Collection[int]:
+    """The rows of `dataset.base` that the sample's loader reads. There are none if its keys are not row numbers."""
+    try:
+        is_complete = isinstance(sample.keys, range)
+        rows = dataset.rows(
+            None if is_complete else as_rows(sample.keys, length_of(sample.data.dataset) or sys.maxsize)
+        )
+    except (TypeError, IndexError, ValueError):
+        return ()
+    return sample.keys if rows is None else set(rows.tolist()) if rows.ndim == 1 else ()
 
 
 def _held(dataset: Any) -> dict[Any, Any]:
-    """Its attributes, but for its transforms."""
+    """A dataset's attributes, without its transforms."""
     if getattr(type(dataset), "__getitem__", None) in (Arrays.__getitem__, TensorDataset.__getitem__):
         return dict(enumerate(arrays_of(dataset)))
     attributes = getattr(dataset, "__dict__", {})
     return {name: value for name, value in attributes.items() if not (value is None or callable(value))}
 
 
-def _files(folder: ImageFolder, rows: Rows) -> set[str]:
+def _files(folder: ImageFolder, rows: Collection[int]) -> set[str]:
     root = folder.root.resolve()
     return {f"{root}/{folder.paths[row]}" for row in rows}
 
@@ -98,7 +106,7 @@ def _agree(one: Any, other: Any) -> bool:
 
 
 def _identifies(values: list[Any]) -> bool:
-    """Labels, numbers and bare file names may be alike in two sets. Arrays and paths that open are not."""
+    """Whether equal values prove equal examples. Arrays and real paths do; labels and bare file names do not."""
     first = values[0][0] if isinstance(values[0], tuple | list) and values[0] else values[0]
     is_array = isinstance(first, Tensor | np.ndarray) and first.ndim > 0
     is_file = isinstance(first, str | os.PathLike) and os.path.isfile(first)

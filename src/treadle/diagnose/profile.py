@@ -10,7 +10,7 @@ import torch
 
 from treadle.core.batch import map_tensors, pinned
 from treadle.core.errors import ConfigError, real_number
-from treadle.data.readers.fetch import Counted
+from treadle.data.fetching.fetcher import Counted
 from treadle.data.sources.clone import workers_of
 from treadle.diagnose.remedies import Remedies, Remedy
 from treadle.diagnose.report import Report, columns, entry

@@ -13,8 +13,8 @@ from torch.utils.data import Dataset
 from treadle.core import torch_compat
 from treadle.core.digests import digest, digests_by_name
 from treadle.core.modules import bare_name, bare_state
-from treadle.data.fingerprint import length_of
-from treadle.data.readers.resources import resources_of, state_of
+from treadle.data.fetching.resources import resources_of, state_of
+from treadle.data.protocol import length_of
 from treadle.data.sources.clone import can_clone, workers_of
 from treadle.data.sources.windows import Batch
 from treadle.diagnose.fresh import Recipe

@@ -23,8 +23,8 @@ from treadle.core.digests import digest
 from treadle.core.errors import TreadleError
 from treadle.data.augment import RandomCrop, RandomFlip
 from treadle.data.datasets.packs.packing import pack
+from treadle.data.fetching.fetcher import Counted
 from treadle.data.loader import Loader
-from treadle.data.readers.fetch import Counted
 from treadle.data.sources.clone import arguments_of, can_clone, clone_loader, is_indexed, relies_on_workers, workers_of
 from treadle.data.workers.machine import usable_cores
 from treadle.diagnose.samples import Sample

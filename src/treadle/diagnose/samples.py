@@ -1,4 +1,4 @@
-"""Reading a little of a job's data, however much there is."""
+"""Reading a bounded sample of a job's data, however large it is."""
 
 import contextlib
 import itertools
@@ -9,31 +9,33 @@ from typing import Any
 import numpy as np
 
 from treadle.core.batch import has_rows, map_tensors
-from treadle.data.datasets.arrays import whole_batches
-from treadle.data.loader import Loader
-from treadle.data.readers.fetch import Batches, is_something
+from treadle.data.fetching.fetcher import Batches, is_something
+from treadle.data.fetching.gather import whole_batches
+from treadle.data.loader import Loader, pipeline_of
 from treadle.data.sources.clone import arguments_of, can_clone, clone_loader, is_indexed, relies_on_workers
-from treadle.data.sources.source import BatchSource, source_for
+from treadle.data.sources.factory import source_for
+from treadle.data.sources.source import BatchSource
 
 MOST_EXAMPLES = 2048
 
 _MOST_FROM_ARRAYS = 65_536
-_MOST_KEYS = 2**20  # to draw from, of those that a sampler gives
+_MOST_KEYS = 2**20  # of those that a sampler gives, to draw from
 
 
 class Sample:
-    """Draws on one of the job's sources of batches. What is read by index is drawn from all over it."""
+    """Reads a sample of one source, limited in examples and in seconds. A map-style dataset is sampled at random."""
 
-    def __init__(self, feed: BatchSource, seconds: float = 2.0) -> None:
-        self.feed, self.data, self.name, self.seconds = feed, feed.data, feed.name, seconds
+    def __init__(self, source: BatchSource, seconds: float = 2.0) -> None:
+        self.source, self.data, self.name = source, source.data, source.name
+        self.seconds = seconds
         self.is_indexed = is_indexed(self.data)
         self._given = arguments_of(self.data) if can_clone(self.data) else {}
         self.keys: Sequence[Any] = self._keys() if self.is_indexed else ()  # of an epoch, or of its beginning
         is_arrays = self.is_indexed and whole_batches(self.data.dataset) is not None
-        self.most = _MOST_FROM_ARRAYS if is_arrays else MOST_EXAMPLES
+        self.most = _MOST_FROM_ARRAYS if is_arrays else MOST_EXAMPLES  # examples to read
 
     def batches(self, *, size: int | None = None, seed: int = 0) -> Batches:
-        """Batches as the job makes them, of `size` examples where that can be chosen, until enough has been read."""
+        """Batches as the job makes them, of `size` examples if the size can be chosen."""
         if not self.is_indexed:
             return self._limited(self._reader() if self._given else self.data, seed)
         if size is None and self._given["batch_sampler"] is not None:
@@ -47,7 +49,7 @@ class Sample:
         return self._limited(self._reader(**order | changes), seed)
 
     def each(self, keys: Sequence[Any], function: Callable[[Any], Any], seed: int = 0) -> list[Any]:
-        """`function` of each of these examples, or for data that has no keys, of each of its first."""
+        """Apply `function` to the example of each key, or for data that has no keys, to its first examples."""
         if not self.is_indexed:
             return [function(example) for batch, count in self.batches(seed=seed) for example in rows_of(batch, count)]
         batches = self.read(keys, 32, seed=seed, collate_fn=_uncollated, batch_transform=None)
@@ -61,23 +63,23 @@ class Sample:
     def _keys(self) -> Sequence[Any]:
         if self._given["sampler"] is None and self._given["batch_sampler"] is None:
             return range(len(self.data.dataset))
-        batches = self._reader()._order.batches(self._given["seed"], 0)[1]
-        lists = (batch.tolist() if isinstance(batch, np.ndarray) else batch for batch in batches)
-        return list(itertools.islice(itertools.chain.from_iterable(lists), _MOST_KEYS))
+        return list(itertools.islice(pipeline_of(self._reader()).order.keys(self._given["seed"]), _MOST_KEYS))
 
     def _reader(self, **changes: Any) -> Loader:
-        """In this process, unless the dataset may rely on a worker_init_fn."""
+        """A clone of the job's loader. It has no workers, unless the dataset may rely on a worker_init_fn."""
         workers = int(relies_on_workers(self.data))
         return clone_loader(
             self.data, num_workers=workers, persistent_workers=False, pin_memory=False, timeout=0, **changes
         )
 
     def _limited(self, data: Any, seed: int) -> Batches:
-        feed, examples, spent = source_for(data, self.name), 0, 0.0
-        with contextlib.closing(feed.epoch(feed.seed_or(0) ^ seed)) as batches:
+        source = source_for(data, self.name)
+        examples, spent = 0, 0.0
+        with contextlib.closing(source.epoch(source.seed_or(0) ^ seed)) as batches:
             asked = time.perf_counter()
             for item in filter(is_something, batches):
-                examples, spent = examples + max(item[1], 1), spent + time.perf_counter() - asked
+                examples += max(item[1], 1)
+                spent += time.perf_counter() - asked
                 yield item
                 if examples >= self.most or spent > self.seconds:
                     return
@@ -93,7 +95,7 @@ def _uncollated(examples: Any) -> Any:
 
 
 def rows_of(batch: Any, count: int) -> Iterator[Any]:
-    """A batch's examples. There are none unless each of its fields has a row for each."""
+    """Split a batch into its examples. It gives none unless every field has one row for each example."""
     if isinstance(batch, _Examples):
         yield from batch
     elif has_rows(batch, count):

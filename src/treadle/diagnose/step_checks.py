@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from treadle.core.batch import leaves_of
 from treadle.core.errors import ConfigError
 from treadle.core.modules import eval_mode
-from treadle.data.readers.fetch import Counted
+from treadle.data.fetching.fetcher import Counted
 from treadle.diagnose.samples import Sample
 from treadle.diagnose.trial import Trial
 from treadle.training.mistakes.finding import Finding

@@ -1,7 +1,6 @@
 """Stopwatches for the parts of training: loading, the step, and both together."""
 
 import contextlib
-import copy
 import itertools
 import statistics
 import time
@@ -14,10 +13,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from treadle.core.errors import DataError
-from treadle.data.loader import Loader
-from treadle.data.readers.fetch import Batches, Counted, is_something
+from treadle.core.torch_compat import copy_data_loader
+from treadle.data.fetching.fetcher import Batches, Counted, is_something
+from treadle.data.loader import Loader, pipeline_of
 from treadle.data.sources.clone import arguments_of, can_clone, clone_loader, relies_on_workers, workers_of
-from treadle.data.sources.source import source_for
+from treadle.data.sources.factory import source_for
 from treadle.data.sources.windows import Batch, Window, WindowInfo
 from treadle.data.workers.machine import busy_times
 from treadle.diagnose.trial import Trial, set_rates, synchronize
@@ -239,7 +239,7 @@ def _load_parts_here(data: Any, seconds: float) -> tuple[dict[str, float], float
         given = arguments_of(data)
         reader = clone_loader(data, num_workers=0, pin_memory=False)
         # Arrays that are read a whole batch at a time are never collated.
-        is_whole = isinstance(data, Loader) and reader._fetcher._gather is not None
+        is_whole = isinstance(data, Loader) and pipeline_of(reader).fetcher.whole_batches is not None
         functions = {
             "collate_fn": None if is_whole else reader.collate_fn,
             "batch_transform": given.get("batch_transform"),
@@ -273,8 +273,7 @@ def like(data: Any, **changes: Any) -> Any:
         return clone_loader(data, **changes)
     if not isinstance(data, DataLoader):
         return data
-    stock = copy.copy(data)
-    vars(stock).update(changes, _iterator=None)
+    stock = copy_data_loader(data, **changes)
     stock.prefetch_factor = (stock.prefetch_factor or 2) if stock.num_workers else None
     vars(stock)["persistent_workers"] = stock.persistent_workers and stock.num_workers > 0
     return stock

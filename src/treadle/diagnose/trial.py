@@ -15,8 +15,8 @@ from torch import nn
 from treadle.core.errors import ConfigError, NonFiniteError, notes_to
 from treadle.core.ranks import ranks
 from treadle.core.seeds import preserved_generators
-from treadle.data.readers.fetch import Counted
-from treadle.data.readers.resources import kept, parts_of, resources_of
+from treadle.data.fetching.fetcher import Counted
+from treadle.data.fetching.resources import parts_of, resources_of, restoring
 from treadle.data.sources.windows import Batch, Window, WindowInfo
 from treadle.diagnose.snapshot import Snapshot, data_kept, modules_kept
 from treadle.distributed.communicator import SingleProcess
@@ -154,7 +154,7 @@ def trial_of(job: Job, tool: str) -> Iterator[Trial]:
     try:
         with (
             preserved_generators(),
-            kept(resources_of(state.modules | steps | sources).generators),
+            restoring(resources_of(state.modules | steps | sources).generators.values()),
             data_kept(sources.values()),
             modules_kept([*state.modules.values(), *_modules_in(steps)]) as snapshot,
             notes_to(lambda _: None),

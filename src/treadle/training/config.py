@@ -10,8 +10,9 @@ from typing import Any
 
 from treadle.core.errors import ConfigError, whole_number
 from treadle.data.encoding import check_agreement
+from treadle.data.sources.factory import source_for
 from treadle.data.sources.shard import shard_source
-from treadle.data.sources.source import BatchSource, source_for
+from treadle.data.sources.source import BatchSource
 from treadle.distributed.communicator import Communicator
 from treadle.runs.experiment import plain
 from treadle.training.evaluation.best import Best, unknown_monitor

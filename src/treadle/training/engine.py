@@ -11,9 +11,9 @@ from treadle.core.modules import warn_of_idle_dropout, without_ddp
 from treadle.core.ranks import ranks
 from treadle.core.seeds import declared_seed, preserved_generators
 from treadle.data.encoding import Encoding, check_agreement
-from treadle.data.readers.fetch import Counted
+from treadle.data.fetching.fetcher import Counted
+from treadle.data.sources.factory import source_for
 from treadle.data.sources.shard import shard_source
-from treadle.data.sources.source import source_for
 from treadle.distributed.communicator import Communicator, SingleProcess
 from treadle.distributed.models import replicated
 from treadle.runs.history import History

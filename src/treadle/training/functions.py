@@ -14,9 +14,8 @@ from torch import nn
 from treadle.core.batch import count_examples
 from treadle.core.device import choose_device, device_of
 from treadle.core.errors import DataError, whole_number
-from treadle.data.loader import why_empty
-from treadle.data.readers.fetch import Counted
-from treadle.data.sources.source import check_batches, counted
+from treadle.data.fetching.fetcher import Counted
+from treadle.data.sources.factory import check_batches, counted, why_empty
 from treadle.data.sources.windows import Window, WindowInfo
 from treadle.distributed.communicator import SingleProcess
 from treadle.runs.history import History, add_row

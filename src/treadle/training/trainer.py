@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from treadle.data.sources.source import check_batches, for_prediction, source_for
+from treadle.data.sources.factory import check_batches, for_prediction, source_for
 from treadle.runs.history import History
 from treadle.training.engine import Engine
 from treadle.training.evaluation.analysis import Analysis

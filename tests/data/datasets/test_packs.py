@@ -19,6 +19,7 @@ from tests.fixtures import pack_1
 from tests.helpers import METHODS, ROOT, assert_equal, files_in
 from treadle import Loader
 from treadle.data import Arrays, ImageFolder, Lines, Packed, Pad, Stream, Table, pack, split
+from treadle.data.loader import pipeline_of
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 
@@ -64,7 +65,7 @@ def test_batches_are_those_of_the_source_and_are_read_whole(method):
     source = [(image, {"label": label, "name": str(label)}) for image, label in map(Large().__getitem__, range(20))]
     loader = Loader(pack(source, "p"), 8, True, seed=0, num_workers=1, multiprocessing_context=method)
     assert_equal(list(loader), list(Loader(source, 8, True, seed=0)))
-    assert not loader._fetcher.runs_user_code
+    assert not pipeline_of(loader).fetcher.runs_user_code
 
 
 def test_variable_lengths_pad_and_random_transforms_apply_on_top():

@@ -17,7 +17,7 @@ from tests.helpers import METHODS, Weight, assert_equal, trainer_for, workers_al
 from treadle import Loader
 from treadle.data import Stream, per_worker
 from treadle.data.workers import machine
-from treadle.data.workers.tuner import Limits, Pace, Tuner
+from treadle.data.workers.tuner import BatchTiming, Limits, Tuner
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's affinity")
 
@@ -30,7 +30,7 @@ def simulate(tuner, *, cpu, io=0.0, step=0.0, cores=4, disk=0.0, seconds=60, sta
         period = max(load / count, cpu / cores, step + 1e-4) if count else load + step
         period *= noise.uniform(0.97, 1.03)
         clock += period
-        if clock >= due and tuner.add(Pace(max(period - step, 0), step, load, cpu)):
+        if clock >= due and tuner.add(BatchTiming(max(period - step, 0), step, load, cpu)):
             due = clock + tuner.decide(Limits(cores, 0, most, "at most", start, batches))
         counts.append(count)
     return counts

@@ -1,10 +1,11 @@
-"""Reading an `IterableDataset`, which has an order of its own: each example once, whatever the workers.
+"""The reader for an `IterableDataset`, which gives each example once whatever the number of workers.
 
-A dataset that shards itself gets a reader in each worker, and their batches come in turn. Any other gets one reader.
+A dataset that shards itself gets an iterator in each worker, and their batches alternate. Any other gets one iterator.
 """
 
-import dataclasses
+import copy
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -14,10 +15,11 @@ from torch.utils.data import ChainDataset, get_worker_info
 
 from treadle.core.errors import note, warn
 from treadle.core.seeds import RngStream
-from treadle.data.readers.fetch import NOWHERE, Batches, Counted, Fetcher, failed
-from treadle.data.readers.indexed import Reader
+from treadle.data.fetching.fetcher import NO_EXAMPLE, Batches, Counted, Fetcher, wrap_error
+from treadle.data.fetching.resources import resources_of
+from treadle.data.protocol import has_state, is_hugging_face
+from treadle.data.readers.indexed import Epoch, Reader
 from treadle.data.readers.order import Order
-from treadle.data.readers.resources import resources_of
 from treadle.data.workers.child import WorkerState
 from treadle.data.workers.manager import WorkerManager
 from treadle.data.workers.pickling import Unsendable, dumps
@@ -25,140 +27,153 @@ from treadle.data.workers.pool import Pool
 
 
 @dataclass
-class Place:
-    """How far one reader has been consumed."""
+class IteratorPosition:
+    """How much of one iterator the consumer has taken."""
 
-    given: int = 0  # batches of this epoch
+    batches: int = 0  # in this epoch
     ended: bool = False
-    state: Any = None  # the dataset's own, if it has one and a worker holds it
+    state: Any = None  # the dataset's `state_dict`, if it has one and a worker holds the dataset
 
 
 class EpochSpec(NamedTuple):
-    """What all readers of an epoch share."""
+    """What all iterators of an epoch have in common."""
 
     seed: int
     epoch: int
     batch_size: int
     drop_last: bool
-    sends_state: bool
+    sends_state: bool = False  # whether the dataset's state comes back with each batch
+
+
+Positions = list[IteratorPosition]
 
 
 class IterableReader(Reader):
+    calls_dataset_iter = True
+
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.keeps_position = has_state(dataset) and not _forgets_its_buffer(dataset)
-        self._places: list[Place] = []
-        self._is_loaded = self._is_here = False
-        self._readers = {0: 1, 1: 1}  # for each worker count, once it is known
-        self._has_warned = False
+        self.keeps_position = has_state(dataset) and not _state_omits_buffer(dataset)
+        self._positions: Positions = []
+        self._is_resuming = self._reads_in_process = self._has_warned = False
+        self._iterators_for = {0: 1, 1: 1}  # the number of iterators for each worker count, once it is known
 
     def state_dict(self) -> dict[str, Any]:
-        places = [dict(vars(place)) for place in self._places]
-        if self.keeps_position and self._is_here:
-            places[0]["state"] = self.dataset.state_dict()
-        return {"readers": places}
+        stored = [{"given": each.batches, "ended": each.ended, "state": each.state} for each in self._positions]
+        if self.keeps_position and self._reads_in_process:
+            stored[0]["state"] = self.dataset.state_dict()
+        return {"readers": stored}
 
     def load_state_dict(self, state: Any) -> None:
-        self._places, self._is_loaded, self._is_here = [Place(**place) for place in state["readers"]], True, False
+        self._positions = [IteratorPosition(each["given"], each["ended"], each["state"]) for each in state["readers"]]
+        self._is_resuming = True
+        self._reads_in_process = False
 
-    def read(self, order: Order, crew: WorkerManager, seed: int, epoch: int, start: int) -> tuple[None, Batches]:
-        crew.settle_on_one("an IterableDataset's batches could depend on the count. Give a number for more")
-        job = EpochSpec(seed, epoch, order.batch_size or 1, order.drop_last, False)
-        return None, self._batches(crew, job, *self._beginning(start))
+    def read(self, order: Order, manager: WorkerManager, seed: int, epoch: int, start: int) -> Epoch:
+        manager.fix_count_at_one("an IterableDataset's batches could depend on the count. Give a number for more")
+        spec = EpochSpec(seed, epoch, order.batch_size or 1, order.drop_last)
+        return None, self._batches(manager, spec, *self._starting_point(start))
 
-    def _beginning(self, start: int) -> tuple[list[Place], bool, int]:
-        """Where the readers begin, if that is known; whether the dataset must be put there; the batches to replay."""
-        places, is_loaded, self._is_loaded = self._places, self._is_loaded, False
-        if is_loaded and start and places:
-            if self.keeps_position and start == sum(place.given for place in places):
-                return places, True, 0
-            return [Place() for _ in places], False, start
-        # Workers that were left in the middle of a pass have read ahead, so their state is given up.
-        carries = self.keeps_position and not self._is_here and (is_loaded or all(place.ended for place in places))
-        return [Place(state=place.state) for place in places] if carries else [], is_loaded, start
+    def _starting_point(self, start: int) -> tuple[Positions, bool, int]:
+        """Where the iterators start, if known; whether to load their states; and how many batches to replay."""
+        positions, is_resuming = self._positions, self._is_resuming
+        self._is_resuming = False
+        if is_resuming and start and positions:
+            if self.keeps_position and start == sum(each.batches for each in positions):
+                return positions, True, 0
+            return [IteratorPosition() for _ in positions], False, start
+        # Workers whose epoch was broken off have read ahead, so their state cannot carry over to this one.
+        is_state_current = is_resuming or all(each.ended for each in positions)
+        if self.keeps_position and not self._reads_in_process and is_state_current:
+            return [IteratorPosition(state=each.state) for each in positions], is_resuming, start
+        return [], is_resuming, start
 
     def _batches(
-        self, crew: WorkerManager, job: EpochSpec, places: list[Place], must_load: bool, replay: int
+        self, manager: WorkerManager, spec: EpochSpec, positions: Positions, must_load: bool, replay: int
     ) -> Batches:
-        given = 0
+        """The epoch without its first `replay` batches. If "auto" has to give up its worker, it replays up to there."""
         while True:
+            made = 0
             try:
-                for item in self._pass(crew, job, [dataclasses.replace(place) for place in places], must_load):
-                    given += 1
-                    if given > replay:
+                for item in self._interleave(manager, spec, list(map(copy.copy, positions)), must_load):
+                    made += 1
+                    if made > replay:
                         yield item
                     else:
-                        crew.fetcher.skipped.clear()
+                        manager.fetcher.skipped.clear()
                 return
             except Unsendable as error:
-                crew.do_without(error)
-                given, replay = 0, max(given, replay)
+                manager.fall_back_to_no_workers(error)
+                replay = max(made, replay)
 
-    def _pass(self, crew: WorkerManager, job: EpochSpec, places: list[Place], must_load: bool) -> Batches:
-        with crew.pool(holds_state=self.keeps_position or crew.wanted == "auto") as pool:
-            places = self._open(crew, pool, job, places, must_load)
-            self._places, self._is_here = places, not pool.workers
-            depth = -(-crew.depth(len(pool.workers)) // len(places))
+    def _interleave(self, manager: WorkerManager, spec: EpochSpec, positions: Positions, must_load: bool) -> Batches:
+        with manager.pool(holds_state=self.keeps_position or manager.requested == "auto") as pool:
+            self._positions = positions = self._open(manager, pool, spec, positions, must_load)
+            self._reads_in_process = not pool.workers
+            depth = math.ceil(manager.prefetch_depth(len(pool.workers)) / len(positions))
 
-            def ask(reader: int) -> None:
-                while len(pool[reader].pending) < depth and not places[reader].ended:
-                    pool[reader].send(_doing, _next)
+            def prefetch(index: int) -> None:
+                while len(pool[index].pending) < depth and not positions[index].ended:
+                    pool[index].send(_describe, _next_batch)
 
-            for reader in range(len(places)):
-                ask(reader)
-            while waiting := [reader for reader, place in enumerate(places) if not place.ended]:
-                reader = min(waiting, key=lambda reader: places[reader].given)
-                place = places[reader]
-                item, place.ended, place.state = pool[reader].receive()
-                ask(reader)
+            for index in range(len(positions)):
+                prefetch(index)
+            while unfinished := [index for index, position in enumerate(positions) if not position.ended]:
+                index = min(unfinished, key=lambda index: positions[index].batches)
+                position = positions[index]
+                item, position.ended, position.state = pool[index].receive()
+                prefetch(index)
                 if item is not None:
-                    place.given += 1
+                    position.batches += 1
                     yield item
-                    crew.check_open(pool)
+                    manager.check_open(pool)
 
     def _open(
-        self, crew: WorkerManager, pool: Pool, job: EpochSpec, places: list[Place], must_load: bool
-    ) -> list[Place]:
-        """Start the readers. A position that was saved fixes how many there are."""
-        readers = len(places) or self._readers.get(crew.count)
-        if crew.count and not self._has_warned:
-            self._warn_of_generators(crew)
-        if readers is None:
-            readers, is_open = self._find_readers(crew, pool, job._replace(sends_state=self.keeps_position))
-            self._readers[crew.count] = readers
-            if is_open:
-                return [Place() for _ in range(readers)]
-        count = readers if crew.count or readers > 1 else 0
-        if count != len(pool.workers) or not count:  # so these do not hold the last epoch's state
+        self, manager: WorkerManager, pool: Pool, spec: EpochSpec, positions: Positions, must_load: bool
+    ) -> Positions:
+        """Start the iterators. Saved positions fix how many there are, whatever the worker count is now."""
+        iterators = len(positions) or self._iterators_for.get(manager.count)
+        if manager.count and not self._has_warned:
+            self._warn_of_generators(manager)
+        if iterators is None:
+            iterators, are_open = self._detect_sharding(manager, pool, spec._replace(sends_state=self.keeps_position))
+            self._iterators_for[manager.count] = iterators
+            if are_open:
+                return [IteratorPosition() for _ in range(iterators)]
+        workers = iterators if manager.count or iterators > 1 else 0
+        if workers != len(pool.workers) or not workers:  # then no worker still holds the last epoch's state
             pool.shrink()
-            crew.staff(pool, count, job.seed, job.epoch)
+            manager.resize(pool, workers, spec.seed, spec.epoch)
             must_load = True
-        places = places or [Place() for _ in range(readers)]
-        job = job._replace(sends_state=self.keeps_position and count > 0)
-        for reader, place in enumerate(places):
-            pool[reader].send(_doing, _open, job, reader, place if must_load else Place(place.given))
-        for reader in range(readers):
-            pool[reader].receive()
-        return places
+        positions = positions or [IteratorPosition() for _ in range(iterators)]
+        spec = spec._replace(sends_state=self.keeps_position and workers > 0)
+        for index, position in enumerate(positions):
+            start_at = position if must_load else IteratorPosition(position.batches)
+            pool[index].send(_describe, _open_iterator, spec, index, start_at)
+        for index in range(iterators):
+            pool[index].receive()
+        return positions
 
-    def _find_readers(self, crew: WorkerManager, pool: Pool, job: EpochSpec) -> tuple[int, bool]:
-        """How many workers should read, and whether they are now at their first example.
+    def _detect_sharding(self, manager: WorkerManager, pool: Pool, spec: EpochSpec) -> tuple[int, bool]:
+        """How many workers should iterate, and whether their iterators are already open.
 
         A dataset shards itself if it can tell its workers apart, and gives them different first examples.
         """
-        count, asked, firsts = crew.count, set[str](), set[bytes]()
+        count, has_init_fn = manager.count, bool(manager.options.worker_init_fn)
+        asked: set[str] = set()  # the attributes of `get_worker_info()` that the dataset read
+        first_examples: set[bytes] = set()
         pool.shrink()
-        if not isinstance(self.dataset, ChainDataset):  # whose parts may not all do alike
-            for workers in (range(1), range(1, count)):
-                crew.staff(pool, workers.stop, job.seed, job.epoch, told=count)
-                for reader in workers:
-                    pool[reader].send(_doing, _probe, job, reader, not (reader or crew.options.worker_init_fn))
-                for questions, first in [pool[reader].receive() for reader in workers]:
-                    asked |= questions
-                    firsts.add(first)
-                if not (asked or crew.options.worker_init_fn):  # so every worker would do the same
+        if not isinstance(self.dataset, ChainDataset):  # some of whose parts may shard, and others not
+            for indices in (range(1), range(1, count)):  # the first worker alone may settle it
+                manager.resize(pool, indices.stop, spec.seed, spec.epoch, reported_count=count)
+                for index in indices:
+                    pool[index].send(_describe, _probe, spec, index, index == 0 and not has_init_fn)
+                for attributes, first in [pool[index].receive() for index in indices]:
+                    asked |= attributes
+                    first_examples.add(first)
+                if not (asked or has_init_fn):  # so every worker would do the same
                     break
-        if len(firsts) > 1:
+        if len(first_examples) > 1:
             if "num_workers" not in asked:
                 warn(
                     "unsharded-iterable",
@@ -172,11 +187,11 @@ class IterableReader(Reader):
             pool.shrink()
         return 1, bool(pool.workers)
 
-    def _warn_of_generators(self, crew: WorkerManager) -> None:
+    def _warn_of_generators(self, manager: WorkerManager) -> None:
         self._has_warned = True
         generators = resources_of({"dataset": self.dataset}).generators
-        minds_epochs = self.keeps_position or hasattr(self.dataset, "set_epoch")
-        if generators and not (minds_epochs or crew.options.persistent_workers or crew.wanted == "auto"):
+        varies_by_epoch = self.keeps_position or hasattr(self.dataset, "set_epoch")
+        if generators and not (varies_by_epoch or manager.options.persistent_workers or manager.requested == "auto"):
             warn(
                 "private-generator",
                 f"{next(iter(generators))} is a generator of the dataset's own. Each epoch's workers get a new copy "
@@ -184,80 +199,78 @@ class IterableReader(Reader):
             )
 
 
-class _Reader:
+class _BatchIterator:
     """One pass over the dataset, in the process that reads it."""
 
-    def __init__(self, fetcher: Fetcher, job: EpochSpec, reader: int, place: Place) -> None:
-        self.fetcher, self.job, self.reader = fetcher, job, reader
-        self.number, self.ended = place.given, place.ended
-        if place.given:  # in the order in which the state came about, as `set_epoch` may rewind the dataset
-            fetcher.announce(job.seed, job.epoch)
-        if place.state is not None:
-            fetcher.dataset.load_state_dict(place.state)
-        fetcher.announce(job.seed, job.epoch, again=place.state is not None and not place.given)
-        self._examples = self._read(self.number * job.batch_size)
-        # Readers draw alike up to their first example, so those that shuffle before they shard agree.
-        with fetcher.seeded(job.seed, job.epoch, 2, RngStream.ORDER):
-            self.first = [] if place.given or place.ended else list(itertools.islice(self._examples, 1))
+    def __init__(self, fetcher: Fetcher, spec: EpochSpec, index: int, position: IteratorPosition) -> None:
+        self.fetcher, self.spec, self.index = fetcher, spec, index
+        self.number, self.ended = position.batches, position.ended
+        # `set_epoch` may rewind the dataset, so it comes before a mid-epoch state and after an end-of-epoch one.
+        if position.batches:
+            fetcher.set_epoch(spec.seed, spec.epoch)
+        if position.state is not None:
+            fetcher.dataset.load_state_dict(position.state)
+        fetcher.set_epoch(spec.seed, spec.epoch, force=position.state is not None and not position.batches)
+        self._examples = self._read(self.number * spec.batch_size)
+        # All workers share a seed up to their first example, so a dataset may shuffle and then shard.
+        with fetcher.seeded(spec.seed, spec.epoch, 2, RngStream.ORDER):
+            self.first = [] if position.batches or position.ended else list(itertools.islice(self._examples, 1))
 
     def next(self) -> tuple[Counted | None, bool, Any]:
         """The next batch if there is one, whether the pass has ended, and the dataset's state."""
-        fetcher, job, item = self.fetcher, self.job, None
+        fetcher, spec = self.fetcher, self.spec
+        item = None
         if not self.ended:
-            with fetcher.seeded(job.seed, job.epoch, self.number, part=self.reader):
-                examples = [*self.first, *itertools.islice(self._examples, job.batch_size - len(self.first))]
-                self.first, self.ended, fetcher.place[0] = [], len(examples) < job.batch_size, NOWHERE
-                if examples and not (self.ended and job.drop_last):
-                    first = self.number * job.batch_size
-                    item = fetcher.batch_of(examples, range(first, first + len(examples)), self.number)
+            with fetcher.seeded(spec.seed, spec.epoch, self.number, part=self.index):
+                examples = [*self.first, *itertools.islice(self._examples, spec.batch_size - len(self.first))]
+                self.first = []
+                self.ended = len(examples) < spec.batch_size
+                fetcher.set_progress(NO_EXAMPLE)
+                if examples and not (self.ended and spec.drop_last):
+                    first = self.number * spec.batch_size
+                    item = fetcher.collate(examples, range(first, first + len(examples)), self.number)
             self.number += 1
-            fetcher.look_again()
-        return item, self.ended, fetcher.dataset.state_dict() if job.sends_state else None
+            fetcher.warn_of_new_generators()
+        return item, self.ended, fetcher.dataset.state_dict() if spec.sends_state else None
 
     def _read(self, position: int) -> Iterator[Any]:
-        place = self.fetcher.place
-        place[0] = position
+        self.fetcher.set_progress(position)
         try:
             for example in self.fetcher.dataset:
                 yield example
-                place[0] = position = position + 1
+                position += 1
+                self.fetcher.set_progress(position)
         except Exception as error:
-            raise failed(f"reading example {position} of the dataset", error) from error
+            raise wrap_error(f"reading example {position} of the dataset", error) from error
 
 
-def has_state(data: Any) -> bool:
-    return hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
-
-
-def _forgets_its_buffer(dataset: Any) -> bool:
-    """Whether this is a shuffled stream of Hugging Face's, whose state leaves out the examples in its buffer."""
-    if not type(dataset).__module__.startswith("datasets."):
-        return False
-    parts = [getattr(dataset, "_ex_iterable", None)]
+def _state_omits_buffer(dataset: Any) -> bool:
+    """Whether this is a shuffled Hugging Face stream, whose state leaves out the examples in its shuffle buffer."""
+    parts = [getattr(dataset, "_ex_iterable", None)] if is_hugging_face(dataset) else []
     for part in parts:
         parts += filter(None, [getattr(part, "ex_iterable", None), *getattr(part, "ex_iterables", ())])
     return any(type(part).__name__.startswith("BufferShuffled") for part in parts)
 
 
-def _open(desk: WorkerState, job: EpochSpec, reader: int, place: Place) -> None:
-    desk.readers[0] = _Reader(desk.fetcher, job, reader, place)
+def _open_iterator(worker_state: WorkerState, spec: EpochSpec, index: int, position: IteratorPosition) -> None:
+    worker_state.iterators[0] = _BatchIterator(worker_state.fetcher, spec, index, position)
 
 
-def _probe(desk: WorkerState, job: EpochSpec, reader: int, alone_unless_asked: bool) -> tuple[set[str], bytes]:
-    """Open a reader, and report what it asked of `get_worker_info` and a digest of its first example."""
-    _open(desk, job, reader, Place())
+def _probe(worker_state: WorkerState, spec: EpochSpec, index: int, may_read_alone: bool) -> tuple[set[str], bytes]:
+    """Open an iterator. Returns what the dataset read of `get_worker_info()`, and a hash of its first example."""
+    _open_iterator(worker_state, spec, index, IteratorPosition())
     info: Any = get_worker_info()
-    if alone_unless_asked and not info.asked:  # so it will read alone, should it ask later
-        info.answers["num_workers"] = 1
+    if may_read_alone and not info.asked:  # the dataset may yet ask later in the epoch
+        info.become_only_worker()
     try:
-        return set(info.asked), blake2b(dumps(desk.readers[0].first)).digest()
-    except Exception:  # what cannot be compared counts as different
-        return set(info.asked), str(reader).encode()
+        return set(info.asked), blake2b(dumps(worker_state.iterators[0].first)).digest()
+    except Exception:  # examples that cannot be compared count as different
+        return set(info.asked), str(index).encode()
 
 
-def _next(desk: WorkerState) -> Any:
-    return desk.readers[0].next()
+def _next_batch(worker_state: WorkerState) -> Any:
+    return worker_state.iterators[0].next()
 
 
-def _doing(place: int) -> str:
-    return "making a batch" if place == NOWHERE else f"reading example {place} of the dataset"
+def _describe(progress: int) -> str:
+    return "making a batch" if progress == NO_EXAMPLE else f"reading example {progress} of the dataset"

@@ -1,4 +1,4 @@
-"""Which examples make up batch `k` of epoch `e`."""
+"""The order of a map-style dataset: which examples make up each batch of each epoch."""
 
 import contextlib
 import itertools
@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler
 
-from treadle.core.seeds import RngStream, derive, preserved_generators, reseed
-from treadle.data.samplers import Weighted
+from treadle.core.seeds import RngStream, derive, numpy_generator, preserved_generators, reseed
+from treadle.data.fetching.fetcher import Indices, keys_of
+from treadle.data.fetching.resources import restoring
+from treadle.data.protocol import length_of
+from treadle.data.samplers import Weighted, draw_weighted
 from treadle.distributed.communicator import ALL, Share
 
-Indices = Any  # an array of rows, a sampler's keys, or without batching one key
-
-_CONFIRMED = 64
-_AT_ONCE = 4096  # items to list from a sampler that may never end
+_COMPARED = 64  # items at the start of an epoch that ranks compare, to see that their samplers agree
+_AT_ONCE = 4096  # items to list at a time from a sampler that may never end
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Order:
     drop_last: bool
     sampler: Any
     batch_sampler: Any
-    share: Share = ALL  # of the batches, which this process makes
+    share: Share = ALL  # the batches that this rank loads
 
     def __len__(self) -> int:
         if self.batch_sampler is not None:
@@ -41,31 +42,39 @@ class Order:
         """The number of batches in an epoch, if it is known, and the indices of each from batch `start` on."""
         if self.batch_sampler is not None:
             batches, rest = _listed(self.batch_sampler, seed, epoch, list)
-            self.share.confirm(batches[:_CONFIRMED])
+            self.share.confirm(batches[:_COMPARED])
             if rest is not None:
                 return None, itertools.islice(itertools.chain(batches, rest), start, None)
             return len(batches), iter(batches[start:])
-        indices, rest = (self._rows(seed, epoch), None) if self.sampler is None else _listed(self.sampler, seed, epoch)
-        if self.sampler is not None:
-            self.share.confirm(indices[:_CONFIRMED])
-        if rest is not None:
-            return None, itertools.islice(self._batched(itertools.chain(indices, rest)), start, None)
+        if self.sampler is None:
+            indices = self._rows(seed, epoch)
+        else:
+            indices, rest = _listed(self.sampler, seed, epoch)
+            self.share.confirm(indices[:_COMPARED])
+            if rest is not None:
+                return None, itertools.islice(self._batched(itertools.chain(indices, rest)), start, None)
         count, size = self._batches_in(len(indices)), self.batch_size
         if size is None:
             return count, map(int, indices[start:]) if type(indices) is np.ndarray else iter(indices[start:])
         batches = (indices[k * size : (k + 1) * size] for k in range(start, count))
         if type(indices) is range:
             return count, (np.arange(rows.start, rows.stop, dtype=np.int64) for rows in batches)
-        # A sampler's rows may be of another dataset, and a list is what gets checked.
-        return count, map(np.ndarray.tolist, batches) if type(self.sampler) is Weighted else batches
+        # The Fetcher trusts an array to be in range. A sampler's rows may not be, so they go as a list.
+        return count, batches if self.sampler is None else map(keys_of, batches)
 
     def _rows(self, seed: int, epoch: int) -> Any:
         if not self.shuffle:
             return range(len(self.dataset))
-        rows = np.arange(len(self.dataset), dtype=np.int64)
-        # NumPy promises never to change what RandomState draws; torch.randperm has no such promise.
-        np.random.RandomState(divmod(derive(seed, RngStream.ORDER, epoch)[0], 2**32)).shuffle(rows)
-        return rows
+        return (
+            numpy_generator(derive(seed, RngStream.ORDER, epoch)[0])
+            .permutation(len(self.dataset))
+            .astype(np.int64, copy=False)
+        )
+
+    def keys(self, seed: int) -> Iterator[Any]:
+        """The key of each example of epoch 0, in the order in which they are read."""
+        _, batches = self.batches(seed, 0)
+        return batches if self.batch_size is None else itertools.chain.from_iterable(map(keys_of, batches))
 
     def _batched(self, keys: Iterator[Any]) -> Iterator[Indices]:
         return keys if self.batch_size is None else iter(BatchSampler(keys, self.batch_size, self.drop_last))
@@ -75,13 +84,17 @@ class Order:
         return examples // size if self.drop_last else -(-examples // size)
 
 
-def samplers_within(sampler: Any) -> list[Any]:
-    """A sampler and those that it wraps, as a `BatchSampler` wraps one."""
-    return [] if sampler is None else [sampler, *samplers_within(getattr(sampler, "sampler", None))]
+def samplers_of(loader: Any) -> list[Any]:
+    """The sampler of a Loader or a DataLoader, and those that it wraps, as a `BatchSampler` wraps one."""
+    return _samplers_within(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+
+
+def _samplers_within(sampler: Any) -> list[Any]:
+    return [] if sampler is None else [sampler, *_samplers_within(getattr(sampler, "sampler", None))]
 
 
 def generators_of(*holders: Any) -> list[torch.Generator]:
-    """The private torch generators that samplers or loaders were given, each once."""
+    """The torch generators that these samplers or loaders were given, without repeats."""
     found = (getattr(holder, "generator", None) for holder in holders)
     return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())
 
@@ -89,15 +102,17 @@ def generators_of(*holders: Any) -> list[torch.Generator]:
 def _listed(
     sampler: Any, seed: int, epoch: int, copy: Callable[[Any], Any] | None = None
 ) -> tuple[Any, Iterator[Any] | None]:
-    """An epoch of a sampler. If it goes on past its length or has none, its beginning, and the rest as it comes."""
+    """List an epoch of a sampler. If it may be endless, returns only its start, with an iterator over the rest."""
     with _seeded(sampler, seed, epoch):
-        for each in samplers_within(sampler):
+        for each in _samplers_within(sampler):
             if hasattr(each, "set_epoch"):
                 each.set_epoch(epoch)
         if type(sampler) is Weighted:
-            return sampler._draw(), None
+            return draw_weighted(sampler), None
         items = iter(sampler) if copy is None else map(copy, sampler)
-        most = len(sampler) + 1 if _has_length(sampler) else _AT_ONCE
+        length = length_of(sampler)
+        is_finite = length is not None and length < 2**32  # endless samplers are known to claim sys.maxsize
+        most = len(sampler) + 1 if is_finite else _AT_ONCE
         first = list(itertools.islice(items, most))
 
     def rest() -> Iterator[Any]:
@@ -111,22 +126,12 @@ def _listed(
     return first, rest() if len(first) == most else None
 
 
-def _has_length(sampler: Any) -> bool:
-    with contextlib.suppress(TypeError, NotImplementedError):
-        return len(sampler) < 2**32  # endless samplers are known to claim sys.maxsize
-    return False
-
-
 @contextlib.contextmanager
 def _seeded(sampler: Any, seed: int, epoch: int, part: int = 0) -> Iterator[None]:
     """Make a user's sampler a function of the seed and the epoch, even if it has its own generator."""
-    private = [(generator, generator.get_state()) for generator in generators_of(*samplers_within(sampler))]
-    try:
-        with preserved_generators():
-            reseed(seed, RngStream.ORDER, epoch, 0, part)
-            for generator, _ in private:
-                generator.manual_seed(derive(generator.initial_seed(), RngStream.ORDER, epoch, 0, part)[0])
-            yield
-    finally:
-        for generator, state in private:
-            generator.set_state(state)
+    generators = generators_of(*_samplers_within(sampler))
+    with preserved_generators(), restoring(generators):
+        reseed(seed, RngStream.ORDER, epoch, 0, part)
+        for generator in generators:
+            generator.manual_seed(derive(generator.initial_seed(), RngStream.ORDER, epoch, 0, part)[0])
+        yield

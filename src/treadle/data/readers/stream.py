@@ -1,191 +1,213 @@
-"""Reading a `Stream`: its lanes give batches in turn, and what each has left over is gathered into more."""
+"""The reader for a `Stream`. Its lanes give batches in turn, and their leftover records make up further batches."""
 
 import collections
-import dataclasses
 import enum
 import functools
 import itertools
 import pickle
-from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from treadle.core.errors import note
-from treadle.data.datasets import stream as streams
-from treadle.data.datasets.stream import Cursor, Lane, Lap, Record, Stream, Unmade
-from treadle.data.readers.fetch import NOTHING, Batches, Counted
-from treadle.data.readers.indexed import Reader
+from treadle.data.fetching.fetcher import NOTHING, Batches, Counted
+from treadle.data.readers.indexed import Epoch, Reader
+from treadle.data.readers.lanes import (
+    Cursor,
+    CycleKey,
+    Lane,
+    PendingBatch,
+    Record,
+    describe_progress,
+    make_batch,
+    read_chunks,
+    shard_changed,
+)
 from treadle.data.readers.order import Order
 from treadle.data.workers.child import WorkerState
 from treadle.data.workers.manager import WorkerManager
 from treadle.data.workers.pickling import Unsendable, dumps
 from treadle.data.workers.pool import Pool
 
-Tag = tuple[int, int, int]  # a record without its value
+RecordId = tuple[int, int, int]  # a record without its value: its cycle, shard and offset
 
 
-class Form(enum.Enum):
-    """In which a lane is asked for its next records."""
+class Want(enum.Enum):
+    """The form in which a lane is asked for its next records."""
 
     BATCH = enum.auto()
-    UNMADE = enum.auto()  # as a batch that is likely another rank's, and so not worth transforming
+    PENDING_BATCH = enum.auto()  # not transformed or collated, as the batch is probably another rank's
     RECORDS = enum.auto()
 
 
 @dataclass
-class Progress:
-    """How far an epoch has been consumed."""
+class StreamPosition:
+    """How much of an epoch the consumer has taken."""
 
-    cursors: list[Cursor | None]  # for each lane, until it ends
-    lap: int = 0
-    loose: list[Tag] = field(default_factory=list)  # records that have left their lanes, and await a batch
-    given: int = 0
+    cursors: list[Cursor | None]  # one for each lane, or None once the lane has ended
+    cycle: int = 0
+    leftovers: list[RecordId] = field(default_factory=list)  # records from the ends of lanes, too few for a batch
+    batches: int = 0
 
 
 class StreamReader(Reader):
-    keeps_position = True
+    keeps_position = can_rewind = True
 
-    def __init__(self, stream: Stream) -> None:
-        self.stream = stream
-        self._at = Progress([Cursor()] * stream.lanes)
-        self._is_loaded = self._has_noted = False
+    def __init__(self, lanes: int) -> None:
+        self._position = StreamPosition([Cursor()] * lanes)
+        self._is_resuming = self._has_noted = False
 
     def state_dict(self) -> dict[str, Any]:
-        at = self._at
-        return vars(at) | {"cursors": [cursor and tuple(cursor) for cursor in at.cursors], "loose": list(at.loose)}
+        at = self._position
+        cursors = [each and (each.batches, each.blocks, each.spans, each.taken, each.after) for each in at.cursors]
+        return {"cursors": cursors, "lap": at.cycle, "loose": list(at.leftovers), "given": at.batches}
 
     def load_state_dict(self, state: Any) -> None:
-        cursors = [cursor and Cursor(*cursor)._replace(after=tuple(cursor[-1])) for cursor in state["cursors"]]
-        self._at = dataclasses.replace(Progress(**state), cursors=cursors, loose=[(*tag,) for tag in state["loose"]])
-        self._is_loaded = True
+        cursors = [each and Cursor(*each)._replace(after=tuple(each[-1])) for each in state["cursors"]]
+        self._position = StreamPosition(cursors, state["lap"], [(*each,) for each in state["loose"]], state["given"])
+        self._is_resuming = True
 
-    def read(self, order: Order, crew: WorkerManager, seed: int, epoch: int, start: int) -> tuple[None, Batches]:
-        lanes = self.stream.lanes
-        if not (self._is_loaded and start and start == self._at.given and len(self._at.cursors) == lanes):
-            self._at = Progress([Cursor()] * lanes)
-        self._is_loaded = False
-        if crew.wanted != "auto" and crew.count > lanes and not self._has_noted:
+    def read(self, order: Order, manager: WorkerManager, seed: int, epoch: int, start: int) -> Epoch:
+        lanes = order.dataset.lanes
+        is_at_start = self._position.batches == start > 0 and len(self._position.cursors) == lanes
+        if not (self._is_resuming and is_at_start):
+            self._position = StreamPosition([Cursor()] * lanes)
+        self._is_resuming = False
+        if manager.requested != "auto" and manager.count > lanes and not self._has_noted:
             self._has_noted = True
-            note(f"This Stream has work for {lanes} of the {crew.count} workers. Give it more shards or lanes.")
-        batches = _Epoch(order, crew, seed, epoch, self._at).batches(start)
-        return None, crew.tuned(batches, None, (lanes, "that is one for each of the Stream's lanes"))
+            note(f"This Stream has work for {lanes} of the {manager.count} workers. Give it more shards or lanes.")
+        batches = _Epoch(order, manager, seed, epoch, self._position).batches(start)
+        return None, manager.tuned(batches, None, (lanes, "that is one for each of the Stream's lanes"))
 
 
+@dataclass
 class _Epoch:
-    def __init__(self, order: Order, crew: WorkerManager, seed: int, epoch: int, at: Progress) -> None:
-        self.stream, self.size, self.drop_last = order.dataset, order.batch_size or 1, order.drop_last
-        self.crew, self.seed, self.epoch, self.at, self.share = crew, seed, epoch, at, order.share
-        self.doing = functools.partial(streams.doing, self.stream.shards)
-        self.held: dict[Tag, Record] = {}  # the loose records, but for those of an earlier process
-        self.opened: set[int] = set()  # lanes that are at their cursor in the worker that has them
-        self.found = True  # whether this lap has had a record
+    order: Order
+    manager: WorkerManager
+    seed: int
+    epoch: int
+    position: StreamPosition
+
+    def __post_init__(self) -> None:
+        self.stream = self.order.dataset
+        self.batch_size = self.order.batch_size or 1
+        self.describe = functools.partial(describe_progress, self.stream.shards)
+        self.leftover_records: dict[RecordId, Record] = {}  # lacks those from before a resume, which are read again
+        self.open_lanes: set[int] = set()  # those that their worker already has at the right cursor
+        self.cycle_has_records = True
 
     def batches(self, start: int) -> Batches:
-        """Workers hold nothing that `at` cannot restore, so their number can change between any two batches."""
-        crew, at = self.crew, self.at
-        with crew.pool() as pool:
+        """The batches from `start` on. `position` can restore any worker, so their count may change at any batch."""
+        manager = self.manager
+        with manager.pool() as pool:
             while True:
-                count = crew.count
+                count = manager.count
                 try:
                     pool.drain()
-                    self.opened.clear()
-                    crew.staff(pool, min(count, self.stream.lanes), self.seed, self.epoch)
-                    for item in self._laps(pool):
-                        at.given += 1
-                        if at.given > start:
+                    self.open_lanes.clear()
+                    manager.resize(pool, min(count, self.stream.lanes), self.seed, self.epoch)
+                    for item in self._cycles(pool):
+                        self.position.batches += 1
+                        if self.position.batches > start:
                             yield item
-                            crew.check_open(pool)
-                        if crew.count != count:
+                            manager.check_open(pool)
+                        if manager.count != count:
                             break
                     else:
                         return
                 except Unsendable as error:
-                    crew.do_without(error)
+                    manager.fall_back_to_no_workers(error)
                     pool.shrink()
 
-    def _laps(self, pool: Pool) -> Batches:
-        at = self.at
+    def _cycles(self, pool: Pool) -> Batches:
+        position = self.position
         while True:
             yield from self._from_lanes(pool)
-            while len(at.loose) >= self.size:
-                yield self._gathered(pool)
-            if not (self.stream.endless and self.found):
-                if at.loose and not self.drop_last:
-                    yield self._gathered(pool)
+            while len(position.leftovers) >= self.batch_size:
+                yield self._from_leftovers(pool)
+            if not (self.stream.endless and self.cycle_has_records):
+                if position.leftovers and not self.order.drop_last:
+                    yield self._from_leftovers(pool)
                 return
-            at.lap, at.cursors, self.found = at.lap + 1, [Cursor()] * self.stream.lanes, False
-            self.opened.clear()
-            for lane in range(self.stream.lanes):  # the new lap first fills up what the last left over
-                if 0 < len(at.loose) < self.size:
-                    self._ask(pool, lane, self.size - len(at.loose), Form.RECORDS)
-                    self._answer(pool, lane, self.size - len(at.loose))
-            if len(at.loose) == self.size:
-                yield self._gathered(pool)
+            position.cycle += 1
+            position.cursors = [Cursor()] * self.stream.lanes
+            self.cycle_has_records = False
+            self.open_lanes.clear()
+            for lane in range(self.stream.lanes):  # the new cycle first completes the last one's partial batch
+                if position.leftovers and (missing := self.batch_size - len(position.leftovers)) > 0:
+                    self._send(pool, lane, missing, Want.RECORDS)
+                    self._receive(pool, lane, missing)
+            if len(position.leftovers) == self.batch_size:
+                yield self._from_leftovers(pool)
 
-    def _from_lanes(self, pool: Pool) -> Generator[Counted, None, None]:
-        cursors = self.at.cursors
-        behind = [(cursor.batches, lane) for lane, cursor in enumerate(cursors) if cursor is not None]
-        if not behind:
+    def _from_lanes(self, pool: Pool) -> Batches:
+        """Full batches from each lane in turn, starting with the lane that is furthest behind."""
+        cursors = self.position.cursors
+        unfinished = [(cursor.batches, lane) for lane, cursor in enumerate(cursors) if cursor is not None]
+        if not unfinished:
             return
-        turns = itertools.islice(itertools.cycle(range(len(cursors))), min(behind)[1], None)
-        asked: collections.deque[int] = collections.deque()
+        turns = itertools.islice(itertools.cycle(range(len(cursors))), min(unfinished)[1], None)
+        in_flight: collections.deque[int] = collections.deque()
 
-        def ask(is_waiting: bool = False) -> None:
-            while len(asked) < self.crew.depth(len(pool.workers)) and any(cursors):
+        def prefetch(not_yet_yielded: int) -> None:
+            while len(in_flight) < self.manager.prefetch_depth(len(pool.workers)) and any(cursors):
                 if cursors[lane := next(turns)] is not None:
-                    # Whose batch it will be is a guess, as a lane that was asked before it may end.
-                    is_own = self.share.has(self.at.given + len(asked) + is_waiting)
-                    self._ask(pool, lane, self.size, Form.BATCH if is_own else Form.UNMADE)
-                    asked.append(lane)
+                    # The batch's number, and so its rank, is a guess: a lane that is in flight may turn out to end.
+                    is_own = self.order.share.has(self.position.batches + not_yet_yielded + len(in_flight))
+                    self._send(pool, lane, self.batch_size, Want.BATCH if is_own else Want.PENDING_BATCH)
+                    in_flight.append(lane)
 
-        ask()
-        while asked:
-            item = self._answer(pool, asked.popleft(), self.size)
-            ask(item is not None)
+        prefetch(0)
+        while in_flight:
+            item = self._receive(pool, in_flight.popleft(), self.batch_size)
+            prefetch(0 if item is None else 1)
             if item is not None:
                 yield item
 
-    def _ask(self, pool: Pool, lane: int, count: int, form: Form) -> None:
-        cursor = None if lane in self.opened else self.at.cursors[lane]
-        pool[lane].send(self.doing, _take, (self.seed, self.epoch, self.at.lap), lane, cursor, count, form)
-        self.opened.add(lane)
+    def _send(self, pool: Pool, lane: int, count: int, want: Want) -> None:
+        cursor = None if lane in self.open_lanes else self.position.cursors[lane]
+        pool[lane].send(self.describe, _take, (self.seed, self.epoch, self.position.cycle), lane, cursor, count, want)
+        self.open_lanes.add(lane)
 
-    def _answer(self, pool: Pool, lane: int, count: int) -> Counted | None:
+    def _receive(self, pool: Pool, lane: int, count: int) -> Counted | None:
+        """A lane's next batch. If it sent records instead, they join the leftovers and this returns None."""
         item, records, cursor = pool[lane].receive()
-        if isinstance(item, Unmade):
-            item = streams.batch_of(self.crew.fetcher, *item) if self.share.has(self.at.given) else NOTHING
-        elif item is not None and not self.share.has(self.at.given):
+        if item is not None and not self.order.share.has(self.position.batches):
             item = NOTHING
-        self.at.cursors[lane] = cursor if item or len(records) == count else None
-        self.at.loose += [record[:3] for record in records]
-        self.held |= {record[:3]: record for record in records if isinstance(record, Record)}
-        self.found = self.found or bool(item or records)
+        elif isinstance(item, PendingBatch):
+            item = make_batch(self.manager.fetcher, *item)
+        self.position.cursors[lane] = cursor if item or len(records) == count else None
+        self.position.leftovers += [record[:3] for record in records]
+        self.leftover_records |= {record[:3]: record for record in records if isinstance(record, Record)}
+        self.cycle_has_records |= bool(item or records)
         return item  # type: ignore[no-any-return]
 
-    def _gathered(self, pool: Pool) -> Counted:
-        at, tags = self.at, self.at.loose[: self.size]
-        item, records = NOTHING, {tag: self.held.get(tag) for tag in tags}
-        if self.share.has(at.given):
-            pool[0].send(self.doing, _gather, self.seed, self.epoch, at.given, records)
+    def _from_leftovers(self, pool: Pool) -> Counted:
+        leftovers = self.position.leftovers
+        item = NOTHING
+        if self.order.share.has(self.position.batches):
+            records = {each: self.leftover_records.get(each) for each in leftovers[: self.batch_size]}
+            pool[0].send(self.describe, _leftover_batch, self.seed, self.epoch, self.position.batches, records)
             item = pool[0].receive()
-        del at.loose[: self.size]
-        self.held = {tag: self.held[tag] for tag in at.loose if tag in self.held}
+        for each in leftovers[: self.batch_size]:
+            self.leftover_records.pop(each, None)
+        del leftovers[: self.batch_size]
         return item
 
 
-def _take(desk: WorkerState, lap: Lap, number: int, cursor: Cursor | None, count: int, form: Form) -> tuple[Any, ...]:
-    """A lane's next batch, or else its records, and its cursor after them."""
-    desk.fetcher.announce(*lap[:2])
+def _take(worker: WorkerState, key: CycleKey, index: int, cursor: Cursor | None, count: int, want: Want) -> Any:
+    """Read `count` records of a lane. Returns a batch of them or None, any that made no batch, and the new cursor."""
+    worker.fetcher.set_epoch(*key[:2])
     if cursor is not None:
-        desk.readers[number] = Lane(desk.fetcher, lap, number, cursor)
-    lane = desk.readers[number]
+        worker.iterators[index] = Lane(worker.fetcher, key, index, cursor)
+    lane = worker.iterators[index]
     records = lane.take(count)
-    if form is not Form.RECORDS and len(records) == count:
-        is_left = form is Form.UNMADE and _can_be_sent(records)
-        return lane.unmade(records) if is_left else lane.batch(records), [], lane.cursor
-    # Those that cannot be sent, as a database's rows, are read again where they are needed.
+    if want is not Want.RECORDS and len(records) == count:
+        pending = lane.pending_batch(records)
+        stays_pending = want is Want.PENDING_BATCH and _can_be_sent(records)
+        return pending if stays_pending else make_batch(worker.fetcher, *pending), [], lane.cursor
+    # Records that cannot be pickled, such as a database's rows, go as ids and are read again where they are needed.
     return None, records if _can_be_sent(records) else [record[:3] for record in records], lane.cursor
 
 
@@ -198,12 +220,12 @@ def _can_be_sent(records: list[Record]) -> bool:
     return True
 
 
-def _gather(desk: WorkerState, seed: int, epoch: int, number: int, records: dict[Tag, Any]) -> Counted:
-    """A batch of loose records. Those that are None could not be kept or sent, and are read again."""
-    for lap, shard in {tag[:2] for tag, record in records.items() if record is None}:
-        found = itertools.chain.from_iterable(streams.chunks(desk.fetcher, (seed, epoch, lap), shard))
+def _leftover_batch(worker: WorkerState, seed: int, epoch: int, number: int, records: dict[RecordId, Any]) -> Counted:
+    """Make a batch of leftover records. Those that are None could not be saved or sent, and are read again."""
+    for cycle, shard in {record_id[:2] for record_id, record in records.items() if record is None}:
+        found = itertools.chain.from_iterable(read_chunks(worker.fetcher, (seed, epoch, cycle), shard))
         records |= {record[:3]: record for record in found if record[:3] in records}
     for (_, shard, offset), record in records.items():
         if record is None:
-            raise streams.changed(desk.fetcher.dataset.shards[shard], offset)
-    return streams.batch_of(desk.fetcher, list(records.values()), seed, epoch, number)
+            raise shard_changed(worker.fetcher.dataset.shards[shard], offset)
+    return make_batch(worker.fetcher, list(records.values()), seed, epoch, number)

@@ -1,79 +1,80 @@
-"""A second loader on the same data, with some arguments changed. Reading it leaves the first where it was."""
+"""One view of a Loader's or a DataLoader's arguments, and new Loaders built from it with some of them changed."""
 
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
-from treadle.data.loader import Loader
+from treadle.core.torch_compat import is_plain_shuffle
+from treadle.data.loader import Loader, pipeline_of
 
-_COMMON = (
-    "dataset",
-    "batch_size",
-    "drop_last",
-    "num_workers",
-    "collate_fn",
-    "pin_memory",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "prefetch_factor",
-    "persistent_workers",
+_COMMON_ARGUMENTS = (
+    *("dataset", "batch_size", "drop_last", "collate_fn", "pin_memory", "num_workers", "timeout"),
+    *("worker_init_fn", "multiprocessing_context", "prefetch_factor", "persistent_workers"),
 )
 
 
 def can_clone(data: Any) -> bool:
-    """Whether a Loader can do what `data` does."""
+    """Whether `data` is a Loader, or a DataLoader whose `__iter__` has not been overridden."""
     return isinstance(data, Loader) or (isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__)
 
 
+def is_map_style(data: Any) -> bool:
+    """Whether `data` is a loader that can be cloned, on a dataset that is read by index."""
+    return can_clone(data) and not isinstance(data.dataset, IterableDataset)
+
+
 def is_indexed(data: Any) -> bool:
-    """Whether `data` makes its batches of examples that it reads by index."""
-    if not can_clone(data) or isinstance(data.dataset, IterableDataset):
-        return False
-    return data.batch_size is not None or data.batch_sampler is not None
+    """Whether `data` is such a loader, and also does the batching itself."""
+    return is_map_style(data) and (data.batch_size is not None or data.batch_sampler is not None)
 
 
 def arguments_of(loader: Any) -> dict[str, Any]:
-    """The arguments of a Loader that gives the same kind of batches."""
-    given = {name: getattr(loader, name) for name in _COMMON}
+    """The keyword arguments for a Loader that gives the same kind of batches as this Loader or DataLoader."""
+    arguments = {name: getattr(loader, name) for name in _COMMON_ARGUMENTS}
     if isinstance(loader, Loader):
-        given |= {
-            "shuffle": loader._order.shuffle,
+        pipeline = pipeline_of(loader)
+        arguments |= {
+            "shuffle": pipeline.order.shuffle,
             "sampler": loader.sampler,
             "batch_sampler": loader.batch_sampler,
             "seed": loader.seed,
-            "batch_transform": loader._fetcher.batch_transform,
-            "on_error": "skip" if loader._fetcher.skips else "raise",
+            "batch_transform": pipeline.fetcher.batch_transform,
+            "on_error": "skip" if pipeline.fetcher.skips_errors else "raise",
         }
     else:
-        given |= {"seed": 0, "shuffle": False, "sampler": None, "batch_sampler": None} | _order_of(loader)
-    return given | {"batch_size": 1} if given["batch_sampler"] is not None else given
+        arguments |= {"seed": 0, "shuffle": False, "sampler": None, "batch_sampler": None} | _order_arguments(loader)
+    return arguments if arguments["batch_sampler"] is None else arguments | {"batch_size": 1}
 
 
 def clone_loader(loader: Any, **changes: Any) -> Loader:
+    """A new Loader on the same dataset. Reading it does not move the original's position."""
     return Loader(**arguments_of(loader) | changes)
 
 
 def workers_of(data: Any) -> int:
-    return data.chosen_workers if isinstance(data, Loader) else data.num_workers if isinstance(data, DataLoader) else 0
-
-
-def _order_of(stock: DataLoader[Any]) -> dict[str, Any]:
-    """Without the samplers that a DataLoader makes for itself."""
-    if isinstance(stock.dataset, IterableDataset):
-        return {}
-    sampler, batches = stock.sampler, stock.batch_sampler
-    if batches is not None and type(batches) is not BatchSampler:
-        return {"batch_sampler": batches}
-    order: dict[str, Any] = {}
-    if batches is not None:
-        sampler, order = batches.sampler, {"batch_size": batches.batch_size, "drop_last": batches.drop_last}
-    is_whole = getattr(sampler, "data_source", None) is stock.dataset
-    if type(sampler) is RandomSampler and is_whole and sampler._num_samples is None and not sampler.replacement:
-        return order | {"shuffle": True}
-    return order if type(sampler) is SequentialSampler and is_whole else order | {"sampler": sampler}
+    """The number of workers that `data` uses now."""
+    if isinstance(data, Loader):
+        return data.chosen_workers
+    return data.num_workers if isinstance(data, DataLoader) else 0
 
 
 def relies_on_workers(data: Any) -> bool:
-    """Whether its dataset may need what a worker_init_fn does, which is not done without workers."""
-    return can_clone(data) and bool((given := arguments_of(data))["worker_init_fn"] and given["num_workers"])
+    """Whether the dataset may depend on a worker_init_fn, which does not run without workers."""
+    return can_clone(data) and bool(data.worker_init_fn and data.num_workers)
+
+
+def _order_arguments(loader: DataLoader[Any]) -> dict[str, Any]:
+    """The order that a DataLoader was given, without the samplers that it builds for itself."""
+    if isinstance(loader.dataset, IterableDataset):
+        return {}
+    sampler, batch_sampler = loader.sampler, loader.batch_sampler
+    order: dict[str, Any] = {}
+    if type(batch_sampler) is BatchSampler:
+        sampler = batch_sampler.sampler
+        order = {"batch_size": batch_sampler.batch_size, "drop_last": batch_sampler.drop_last}
+    elif batch_sampler is not None:
+        return {"batch_sampler": batch_sampler}
+    covers_dataset = getattr(sampler, "data_source", None) is loader.dataset
+    if covers_dataset and is_plain_shuffle(sampler):
+        return order | {"shuffle": True}
+    return order if covers_dataset and type(sampler) is SequentialSampler else order | {"sampler": sampler}

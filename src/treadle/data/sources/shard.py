@@ -1,54 +1,55 @@
-"""Dividing a feed among ranks. Each sees every batch's place, and has NOTHING in those of the others."""
+"""Sharding a source among ranks. Every rank counts every batch, and gets `NOTHING` in place of the others'."""
 
 import contextlib
-import copy
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from treadle.core.digests import digest
 from treadle.core.errors import ConfigError, DataError, note
 from treadle.core.seeds import RngStream, reseed
+from treadle.core.torch_compat import copy_data_loader
 from treadle.data.datasets.stream import is_stream
-from treadle.data.loader import Loader, why_empty
-from treadle.data.readers.fetch import NOTHING, Batches, Counted
+from treadle.data.encoding import Encoding
+from treadle.data.fetching.fetcher import NOTHING, Batches, Counted
 from treadle.data.readers.order import generators_of
-from treadle.data.sources.clone import can_clone
-from treadle.data.sources.source import OF_EACH_RANK, BatchSource, counter_for, not_on_other_ranks
+from treadle.data.sources.clone import is_map_style
+from treadle.data.sources.loaders import DataLoaderSource, LoaderSource
+from treadle.data.sources.source import PER_RANK, BatchSource, rank_count_changed
 from treadle.distributed.communicator import Communicator, Share
 
 
-def shard_source(feed: BatchSource, ranks: Communicator) -> BatchSource:
+def shard_source(source: BatchSource, ranks: Communicator) -> BatchSource:
+    """A source that gives this rank its share of `source`'s batches."""
     if ranks.count == 1:
-        return feed
-    data = feed.data
-    is_indexed = can_clone(data) and not isinstance(data.dataset, IterableDataset)
-    if not is_indexed and not (isinstance(data, Loader) and is_stream(data.dataset)):
-        return Compared(feed, ranks)
-    described = ranks.all_gather_object(
-        feed.describe() | {"seed": None, "shards": None if is_indexed else _glimpse(data.dataset)}
-    )
+        return source
+    data = source.data
+    is_loader = isinstance(source, LoaderSource)
+    is_shardable_stream = is_loader and is_stream(data.dataset)
+    if not (is_map_style(data) or is_shardable_stream):
+        return ShardedIterableSource(source, ranks)
+    shards = _stream_digest(data.dataset) if is_shardable_stream else None
+    described = ranks.all_gather_object(source.describe() | {"seed": None, "shards": shards})
     differing = [name for name in described[0] if any(each.get(name) != described[0][name] for each in described)]
-    if differing and not is_indexed:
-        return Compared(feed, ranks)
+    if differing and is_shardable_stream:
+        return ShardedIterableSource(source, ranks)
     if differing:
         raise ConfigError(
-            f"{feed.name} is not the same on all ranks: it differs in {', '.join(differing)}. Call treadle.seed before "
-            "making or splitting the data, and give every rank all of it: dividing it is the Trainer's job."
+            f"{source.name} is not the same on all ranks: it differs in {', '.join(differing)}. Call treadle.seed "
+            "before making or splitting the data, and give every rank all of it: dividing it is the Trainer's job."
         )
-    feed = feed if isinstance(data, Loader) else DataLoaderSource(data, feed.name)
-    generators = generators_of(*feed._samplers, *([] if isinstance(data, Loader) else [data]))
+    generators = generators_of(*source.samplers, *([] if is_loader else [data]))
     for generator, state in zip(generators, ranks.broadcast([each.get_state() for each in generators]), strict=True):
         generator.set_state(state)
-    feed.share = Share(ranks.rank, ranks.count, functools.partial(_confirm, feed.name, ranks))
-    return feed
+    share = Share(ranks.rank, ranks.count, functools.partial(_check_same_order, source.name, ranks))
+    return (LoaderSource if is_loader else ShardedDataLoaderSource)(data, source.name, share)
 
 
-def _confirm(name: str, ranks: Communicator, order: Any) -> None:
+def _check_same_order(name: str, ranks: Communicator, order: Any) -> None:
     if len(set(ranks.all_gather_object(digest(order)))) > 1:
         raise ConfigError(
             f"the sampler of {name} gives each rank another order, so dividing it would drop and repeat examples. Make "
@@ -56,79 +57,89 @@ def _confirm(name: str, ranks: Communicator, order: Any) -> None:
         )
 
 
-def _glimpse(stream: Any) -> bytes:
-    """Its shards, and the first record: `read` may divide them itself, or machines have other files of one name."""
+def _stream_digest(stream: Any) -> bytes:
+    """A hash of the shards and the first record. `read` may shard by rank, or machines hold different files."""
     reseed(0, RngStream.SHARD)
     first = []
-    with contextlib.suppress(Exception):  # which reading proper will report
+    with contextlib.suppress(Exception):  # the real read will report it
         first = list(itertools.islice(stream.read(stream.shards[0]), 1))
     return digest([[os.fspath(each) if isinstance(each, os.PathLike) else each for each in stream.shards], first])
 
 
-class DataLoaderSource(BatchSource):
-    """A DataLoader on a dataset that is read by index. Every rank runs its sampler, and loads its own batches."""
+class ShardedDataLoaderSource(DataLoaderSource):
+    """A DataLoader on a map-style dataset. Every rank runs the whole sampler, and loads only its own batches."""
 
-    _copy: Any = None  # kept, as its workers may persist
+    @functools.cached_property
+    def _sharded(self) -> tuple[DataLoader[Any], "_ShardedSampler"]:
+        """A copy of the DataLoader, and its sampler. It is made once, because its workers may be persistent."""
+        name = "sampler" if self.data.batch_sampler is None else "batch_sampler"
+        sampler = _ShardedSampler(getattr(self.data, name), self.share)
+        return copy_data_loader(self.data, **{name: sampler}), sampler
 
-    def _replayed(self, seed: int, epoch: int, first: int, start: int) -> Batches:
-        data: DataLoader[Any] = self.data
-        name = "sampler" if data.batch_sampler is None else "batch_sampler"
-        if self._copy is None:
-            self._copy = copy.copy(data)
-            vars(self._copy).update({name: _Strided(getattr(data, name)), "_iterator": None})
-        strided, examples_in = getattr(self._copy, name), counter_for(data)
-        strided.share, strided.reseed = (
-            self.share,
-            None if data.num_workers else functools.partial(reseed, seed, RngStream.LOAD, epoch),
-        )
-        number = 0
-        for batch in self._copy:
-            while not self.share.has(number):
-                yield from [NOTHING] * (number >= start)
-                number += 1
-            yield from [(batch, examples_in(number, batch))] * (number >= start)
-            number += 1
-        yield from [NOTHING] * (strided.listed - max(number, start))
+    def _replay(self, seed: int, epoch: int, first: int, start: int) -> Batches:
+        loader, sampler = self._sharded
+        sampler.call_before_each(None if loader.num_workers else functools.partial(reseed, seed, RngStream.LOAD, epoch))
+        count_batch = self._batch_counter()
+        next_number = start
+        for number, batch in zip(itertools.count(self.share.rank, self.share.count), loader):
+            if number >= start:
+                yield from itertools.repeat(NOTHING, number - next_number)
+                yield batch, count_batch(number, batch)
+                next_number = number + 1
+        yield from itertools.repeat(NOTHING, sampler.seen - next_number)
 
 
-class _Strided:
-    def __init__(self, sampler: Any) -> None:
-        self.sampler, self.listed = sampler, 0
-        self.share: Any = None
-        self.reseed: Any = None
+class _ShardedSampler:
+    """Yields this rank's share of a sampler's items."""
+
+    def __init__(self, sampler: Any, share: Share) -> None:
+        self.sampler, self.share = sampler, share
+        self.seen = 0  # items of this epoch, for all ranks
+        self._before_each: Callable[[int], None] | None = None
+
+    def call_before_each(self, function: Callable[[int], None] | None) -> None:
+        """Without workers a batch is loaded right after it is sampled, so this is where it can be seeded."""
+        self._before_each = function
 
     def __iter__(self) -> Iterator[Any]:
-        batches = iter(self.sampler)
-        for self.listed in itertools.count():
-            if self.reseed is not None:  # the batch is loaded next, in this process
-                self.reseed(self.listed)
-            batch = list(itertools.islice(batches, 1))
-            if not self.listed:
-                self.share.confirm(batch)
-            if not batch:
+        items = iter(self.sampler)
+        for number in itertools.count():
+            self.seen = number
+            if self._before_each is not None:
+                self._before_each(number)
+            upcoming = list(itertools.islice(items, 1))
+            if number == 0:
+                self.share.confirm(upcoming)
+            if not upcoming:
                 return
-            yield from batch * self.share.has(self.listed)
+            if self.share.has(number):
+                yield upcoming[0]
 
 
-class Compared(BatchSource):
-    """Data that has an order of its own, and may or may not have divided itself.
+class ShardedIterableSource(BatchSource):
+    """Data with an order of its own, which may or may not already be sharded by rank.
 
-    If all ranks begin with the same batch, each reads all and keeps its share. If not, each uses all of its own.
+    If all ranks start with the same batch, each reads everything and keeps its share. If not, each uses all it reads.
     """
 
-    def __init__(self, inner: BatchSource, ranks: Communicator) -> None:
-        super().__init__(inner.data, inner.name)
-        self.inner, self.ranks = inner, ranks
-        self._is_own: bool | None = None  # until the first batch shows
-        inner.may_be_empty = True
-        self._lengths = ranks.all_gather_object(inner.length)
-        self._is_open, self._number, self._own_taken, self._own_ended = False, 0, 0, False
-        self._knows_own_place = False
-        self.length = None if len(set(self._lengths)) > 1 else inner.length
+    def __init__(self, source: BatchSource, ranks: Communicator) -> None:
+        super().__init__(source.data, source.name)
+        self.inner = type(source)(source.data, source.name, may_be_empty=True)  # another rank may have the batches
+        self.ranks = ranks
+        self._lengths_differ = len(set(ranks.all_gather_object(self.inner.length))) > 1
+        self.length = None if self._lengths_differ else self.inner.length
+        self._is_presharded: bool | None = None  # unknown until the first batch
+        self._number = 0  # of the next batch, counted over all ranks
+        self._local_taken = 0
+        self._is_open = self._local_ended = self._has_local_position = False
 
     @property
     def is_open(self) -> bool:
         return self._is_open
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return self.inner.encoding
 
     def seed_or(self, default: int) -> int:
         return self.inner.seed_or(default)
@@ -137,72 +148,78 @@ class Compared(BatchSource):
         return self.inner.describe()
 
     def open(self, seed: int, epoch: int, start: int = 0, *, ahead: int = 0, pin: bool = False) -> None:
-        self._is_open, self._number = True, start
+        self._is_open = True
+        self._number = start
         if not start:
-            self._own_taken, self._own_ended = 0, False
-        elif self._is_own and not self._knows_own_place:
-            raise not_on_other_ranks(self.name)
-        if not self._own_ended:
-            self.inner.open(seed, epoch, self._own_taken if self._is_own else start, ahead=ahead, pin=pin)
+            self._local_taken, self._local_ended = 0, False
+        elif self._is_presharded and not self._has_local_position:
+            raise rank_count_changed(self.name)
+        if not self._local_ended:
+            self.inner.open(seed, epoch, self._local_taken if self._is_presharded else start, ahead=ahead, pin=pin)
 
     def take(self, count: int) -> tuple[list[Counted], bool]:
-        share, first = self.ranks.share, self._decide() if self._is_own is None else []
-        own = first + self._more(max(count // share.count if self._is_own else count, 1) - len(first))
-        sizes, ends = zip(*self.ranks.all_gather(len(own), self._own_ended), strict=True)
-        if self._is_own:
-            own += [NOTHING] * (int(max(sizes)) - len(own))
-            window = [item if rank == share.rank else NOTHING for item in own for rank in range(share.count)]
+        share = self.ranks.share
+        local = self._detect_sharding() if self._is_presharded is None else []
+        wanted = max(count // share.count if self._is_presharded else count, 1)
+        local += self._take_local(wanted - len(local))
+        sizes, ends = zip(*self.ranks.all_gather(len(local), self._local_ended), strict=True)
+        if self._is_presharded:
+            local += [NOTHING] * (int(max(sizes)) - len(local))
+            window = [item if rank == share.rank else NOTHING for item in local for rank in range(share.count)]
         elif len(set(sizes)) > 1:
             raise DataError(
                 f"{self.name} began with the same batch on all ranks, so it was divided among them, but it ends sooner "
                 "on one. Give all ranks the same data, or each different data."
             )
         else:
-            window = [item if share.has(number) else NOTHING for number, item in enumerate(own, self._number)]
-        self._number, self._knows_own_place = self._number + len(window), False
+            window = [item if share.has(number) else NOTHING for number, item in enumerate(local, self._number)]
+        self._number += len(window)
+        self._has_local_position = False
         if all(ends):
             self.close()
             if not self._number:
-                raise DataError(why_empty(self.data, self.name))
+                raise DataError(self.inner.why_empty())
         return window, all(ends)
 
     def epoch(self, seed: int, *, pin: bool = False) -> Batches:
-        return self._epoch(seed, pin, self.ranks.count)
+        return self._whole_epoch(seed, pin, self.ranks.count, generators_of(self.data, *self.inner.samplers))
 
     def close(self) -> None:
         self.inner.close()
         self._is_open = False
 
     def state_dict(self) -> dict[str, Any]:
-        if not self._is_own or (not self._is_open and not self._knows_own_place and self.inner.survives_failure):
+        is_between_epochs = not self._is_open and not self._has_local_position
+        if not self._is_presharded or (is_between_epochs and self.inner.survives_failure):
             return self.inner.state_dict()
-        own = {"taken": self._own_taken, "ended": self._own_ended, "state": self.inner.state_dict()}
-        return {OF_EACH_RANK: self.ranks.all_gather_object(own)}
+        local = {"taken": self._local_taken, "ended": self._local_ended, "state": self.inner.state_dict()}
+        return {PER_RANK: self.ranks.all_gather_object(local)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if OF_EACH_RANK in state:
-            if len(state[OF_EACH_RANK]) != self.ranks.count:
-                raise not_on_other_ranks(self.name)
-            own = state[OF_EACH_RANK][self.ranks.rank]
-            self._own_taken, self._own_ended, state = own["taken"], own["ended"], own["state"]
-            self._is_own = self._knows_own_place = True
+        if PER_RANK in state:
+            if len(state[PER_RANK]) != self.ranks.count:
+                raise rank_count_changed(self.name)
+            local = state[PER_RANK][self.ranks.rank]
+            self._local_taken, self._local_ended, state = local["taken"], local["ended"], local["state"]
+            self._is_presharded = self._has_local_position = True
             self.length = None
         self.inner.load_state_dict(state)
 
-    def _decide(self) -> list[Counted]:
-        first = self._more(1)
-        self._is_own = len(set(self._lengths)) > 1 or len(set(self.ranks.all_gather_object(digest(first)))) > 1
-        if self._is_own and self._number:
-            raise not_on_other_ranks(self.name)
-        if self._is_own and not self.ranks.rank:
-            note(f"{self.name} gives each rank other batches, so each uses all of its own.")
-        if self._is_own:
+    def _detect_sharding(self) -> list[Counted]:
+        """Read the first batch, compare it across ranks, and return it."""
+        first = self._take_local(1)
+        self._is_presharded = self._lengths_differ or len(set(self.ranks.all_gather_object(digest(first)))) > 1
+        if self._is_presharded:
+            if self._number:
+                raise rank_count_changed(self.name)
+            if self.ranks.rank == 0:
+                note(f"{self.name} gives each rank other batches, so each uses all of its own.")
             self.length = None
         return first
 
-    def _more(self, count: int) -> list[Counted]:
-        if self._own_ended or not count:
+    def _take_local(self, count: int) -> list[Counted]:
+        if self._local_ended or not count:
             return []
-        window, self._own_ended = self.inner.take(count)
-        self._own_taken += len(window)
+        window, self._local_ended = self.inner.take(count)
+        self._local_taken += len(window)
         return window

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from treadle.data.readers.fetch import Counted
+from treadle.data.fetching.fetcher import Counted
 from treadle.data.sources.source import BatchSource
 from treadle.data.sources.transfer import transfer_to
 

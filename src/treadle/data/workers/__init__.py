@@ -1,1 +1,1 @@
-"""Worker processes, the shared memory that their batches cross in, and the choice of how many."""
+"""Worker processes: starting them, choosing how many, and sending their batches back through shared memory."""

@@ -1,4 +1,4 @@
-"""What runs in a worker process."""
+"""The main loop of a worker process, and its setup."""
 
 import contextlib
 import faulthandler
@@ -13,58 +13,60 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import _utils
 
 from treadle.core.errors import DataError
 from treadle.core.seeds import RngStream, derive, reseed
-from treadle.data.datasets.gather import Gather
-from treadle.data.readers.fetch import Fetcher, failed
-from treadle.data.workers.descriptors import reopen
+from treadle.core.torch_compat import replace_tensor_collation, set_worker_info
+from treadle.data.fetching.descriptors import reopen
+from treadle.data.fetching.fetcher import Fetcher, wrap_error
+from treadle.data.fetching.gather import LARGE, SHARED_MEMORY
 from treadle.data.workers.machine import busy_times
 from treadle.data.workers.pickling import Unsendable, culprit
 from treadle.data.workers.slots import Channel
-from treadle.data.workers.transport import LARGE, Outbox
+from treadle.data.workers.transport import Outbox
 
 GRACE_SECONDS = 1.0  # for a worker to finish its batch, once it is told to end
-PLACE, FINISHED = range(2)  # in the status that a worker shares: its `Fetcher.place`, and the tasks that it has done
+PROGRESS, FINISHED = range(2)  # indices into a worker's shared status: its Fetcher's progress, and its tasks done
 
 
 @dataclass
 class WorkerState:
-    """The first argument of every task: what its process keeps between tasks."""
+    """What a worker keeps between tasks. It is the first argument of every task."""
 
     fetcher: Fetcher
-    readers: dict[int, Any] = field(default_factory=dict)
+    iterators: dict[int, Any] = field(default_factory=dict)  # over an IterableDataset, or a Stream's lanes
 
 
 class WorkerConfig(NamedTuple):
-    """Which worker this is."""
+    """What a worker is told when it starts."""
 
     id: int
     num_workers: int
     seed: int
     epoch: int
     is_timed: bool
-    room: tuple[int, int]  # the most slots that it may have, and that the fields of one batch may
-    reopened: dict[int, int]  # files that it inherits, and their positions
+    slot_limits: tuple[int, int]  # the most shared-memory slots that it may have: in all, and for one batch's fields
+    reopened: dict[int, int]  # the descriptors of inherited files that it must open again, and their positions
 
 
 class WorkerInfo:
-    """What `get_worker_info()` gives. It notes what it is asked, which tells whether a dataset shards itself."""
+    """What `get_worker_info()` returns. It records which attributes are read, to tell if a dataset shards itself."""
 
     rng = worker_method = None
 
-    def __init__(self, role: WorkerConfig, dataset: Any) -> None:
-        self.seed = derive(role.seed, RngStream.WORKER, role.epoch)[0] // 4 + role.id
-        self.answers = {"id": role.id, "num_workers": role.num_workers, "dataset": dataset}
+    def __init__(self, config: WorkerConfig, dataset: Any) -> None:
+        self.seed = derive(config.seed, RngStream.WORKER, config.epoch)[0] // 4 + config.id
+        self.answers = {"id": config.id, "num_workers": config.num_workers, "dataset": dataset}
         self.asked: set[str] = set()
+
+    def become_only_worker(self) -> None:
+        self.answers["num_workers"] = 1
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("id", "num_workers", "dataset"):
@@ -76,74 +78,72 @@ class WorkerInfo:
         return f"WorkerInfo(id={self.answers['id']}, num_workers={self.answers['num_workers']}, seed={self.seed})"
 
 
-def serve(connection: Any, control: Any, role: WorkerConfig, work: tuple[Any, Fetcher, Any] | None) -> None:
-    """Answer tasks in order until the connection closes. `work` is None where it follows as a pickle."""
-    _prepare()
-    reopen(role.reopened)
-    threading.Thread(target=_watch, args=(control, threading.get_ident()), daemon=True).start()
+def serve(connection: Any, control: Any, config: WorkerConfig, work: tuple[Any, Fetcher, Any] | None) -> None:
+    """Run tasks in order until the connection closes. Unless the worker was forked, `work` arrives as a pickle."""
+    _prepare_process()
+    reopen(config.reopened)
+    threading.Thread(target=_watch_parent, args=(control, threading.get_ident()), daemon=True).start()
     channel = Channel(connection)
     with contextlib.suppress(EOFError, OSError):  # the Loader has ended this worker
         if work is None:
-            luggage = channel.receive()[0]
+            payload = channel.receive()[0]
             try:
-                work = pickle.loads(luggage)
+                work = pickle.loads(payload)
             except Exception as error:
                 return channel.send(f"{type(error).__name__}: {error}")
-            del luggage
+            del payload
             channel.send(None)
-        _answer(channel, role, *work)
+        _run_tasks(channel, config, *work)
 
 
-def _answer(
-    channel: Channel, role: WorkerConfig, status: Any, fetcher: Fetcher, init: Callable[[int], None] | None
-) -> None:
-    fetcher.place = status = memoryview(status).cast("B").cast("q")  # quicker to write to
-    desk, outbox = WorkerState(fetcher), Outbox(*role.room)
-    failure = _start(role, fetcher, outbox, init)
+def _run_tasks(channel: Channel, config: WorkerConfig, status: Any, fetcher: Fetcher, init_fn: Any) -> None:
+    status = memoryview(status).cast("B").cast("q")  # quicker to write to than a ctypes array
+    fetcher.share_progress(status)
+    state = WorkerState(fetcher)
+    outbox = Outbox(*config.slot_limits)
+    init_error = _initialize(config, fetcher, outbox, init_fn)
     while True:
         (task, returned, dropped), spares = channel.receive()
         outbox.restock(spares, returned, dropped)
-        before = busy_times() if role.is_timed else None
-        holder = [(failure, []) if failure else _result(desk, task)]
+        before = busy_times() if config.is_timed else None
+        holder = [(init_error, []) if init_error else _run_task(state, task)]  # the only reference: see `Outbox.pack`
         try:
-            parcel, slots = outbox.pack(holder)
+            message, slots = outbox.pack(holder)
         except Exception as error:
             holder = [(_unsendable(holder[0][0], error), [])]
-            parcel, slots = outbox.pack(holder)
+            message, slots = outbox.pack(holder)
         status[FINISHED] += 1
-        channel.send((tuple(parcel), before and tuple(busy_times().since(before))), slots)
+        cost = None if before is None else tuple(busy_times().since(before))
+        channel.send((tuple(message), cost), slots)
 
 
-def _start(
-    role: WorkerConfig, fetcher: Fetcher, outbox: Outbox, init: Callable[[int], None] | None
-) -> DataError | None:
-    collators = _utils.collate.default_collate_fn_map
-    if collators.get(Tensor) is _utils.collate.collate_tensor_fn:
-        collators[Tensor] = functools.partial(_stacked, outbox)
-    Gather.lender, Gather.least_lent = outbox.tensor, LARGE
-    _utils.worker._worker_info = WorkerInfo(role, fetcher.dataset)  # type: ignore[assignment]
-    reseed(role.seed, RngStream.WORKER, role.epoch, role.id)
-    if init is not None:
+def _initialize(config: WorkerConfig, fetcher: Fetcher, outbox: Outbox, init_fn: Any) -> DataError | None:
+    """Set up this process as a worker, and run the user's worker_init_fn. Returns its error, if it raises."""
+    replace_tensor_collation(functools.partial(_stack_into_slot, outbox))
+    SHARED_MEMORY.set(outbox.tensor)
+    set_worker_info(WorkerInfo(config, fetcher.dataset))
+    reseed(config.seed, RngStream.WORKER, config.epoch, config.id)
+    if init_fn is not None:
         try:
-            init(role.id)
+            init_fn(config.id)
         except Exception as error:
-            return failed(f"worker_init_fn in worker {role.id}", error)
+            return wrap_error(f"worker_init_fn in worker {config.id}", error)
         fetcher.refresh()  # it may have given the dataset a generator
     return None
 
 
-def _result(desk: WorkerState, task: bytes) -> tuple[Any, list[Any]]:
-    """What a task gives or raises, and the examples that it skipped."""
-    desk.fetcher.skipped = []
+def _run_task(state: WorkerState, task: bytes) -> tuple[Any, list[Any]]:
+    """A task's result or its error, and the examples that it skipped."""
+    state.fetcher.skipped.clear()
     try:
         function, arguments = pickle.loads(task)
-        return function(desk, *arguments), desk.fetcher.skipped
+        return function(state, *arguments), state.fetcher.skipped
     except Exception as error:
-        return DataError(str(error if isinstance(error, DataError) else failed("a worker", error))), []
+        return DataError(str(error if isinstance(error, DataError) else wrap_error("a worker", error))), []
 
 
-def _watch(control: Any, thread: int) -> None:
-    """Say where the worker is when asked. Once the Loader has gone, end it even in the middle of a batch."""
+def _watch_parent(control: Any, thread: int) -> None:
+    """Send the main thread's stack when asked. Once the Loader has gone, end the process, even in mid-batch."""
     with contextlib.suppress(EOFError, OSError):
         while True:
             control.recv()
@@ -152,9 +152,9 @@ def _watch(control: Any, thread: int) -> None:
     os._exit(0)
 
 
-def _prepare() -> None:
-    # Workers get the signal too; they must outlive the final save. A handler, unlike SIG_IGN, is not passed on to
-    # the programs that a dataset starts.
+def _prepare_process() -> None:
+    # Ctrl-C and SIGTERM reach workers too, but they must outlive the run's final checkpoint. A handler, unlike SIG_IGN,
+    # is not inherited by programs that a dataset starts.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     if sys.platform == "linux" and (parent := multiprocessing.parent_process()) is not None:
@@ -170,12 +170,12 @@ def _prepare() -> None:
     torch.set_num_threads(1)
 
 
-def _stacked(outbox: Outbox, tensors: list[Tensor], **_: Any) -> Tensor:
-    """Stands in for `default_collate`'s own stacking, which takes new shared memory for every batch."""
+def _stack_into_slot(outbox: Outbox, tensors: list[Tensor], **_: Any) -> Tensor:
+    """Replaces `default_collate`'s stacking, which in a worker allocates new shared memory for every batch."""
     first = tensors[0]
     if first.layout != torch.strided or first.is_nested:
         raise RuntimeError("sparse and nested tensors need a collate_fn of their own")
-    # Only where the result is sure to have the type and the strides that it would have without `out`.
+    # Use `out` only where the result is sure to have the dtype and the strides that it would have without it.
     fits = first.nbytes * len(tensors) >= LARGE and first.is_cpu and (first.ndim < 4 or first.is_contiguous())
     if fits and all(type(each) is Tensor and each.dtype is first.dtype and not each.requires_grad for each in tensors):
         return torch.stack(tensors, out=outbox.tensor((len(tensors), *first.shape), first.dtype))
@@ -190,7 +190,7 @@ def _stack_below(frame: FrameType, file: str) -> str:
 
 def _unsendable(result: Any, error: Exception) -> Unsendable:
     batch = result[0] if type(result) is tuple else result
-    batch = batch[0] if type(batch) is tuple and len(result) > 2 else batch  # it came with a reader's position
+    batch = batch[0] if type(batch) is tuple and len(result) > 2 else batch  # it came with an iterator's position
     return Unsendable(
         f"a worker cannot send back {culprit(batch, 'batch')}: {error}\n"
         "Make the batch of tensors, numbers, text and classes at the top level of a module, or use num_workers=0."

@@ -1,4 +1,4 @@
-"""What this process may use of its machine, and what it has used."""
+"""The cores and the memory that this process may use, and clocks for the time that it has used."""
 
 import contextlib
 import math
@@ -35,7 +35,7 @@ def busy_times() -> Times:
 def usable_cores() -> float:
     """This rank's share of the cores, under its affinity and its container's limit."""
     own, ranks = _affinity(0), local_ranks()
-    # Ranks that are pinned to cores of their own have already been given their share of the launcher's.
+    # Ranks that are pinned to separate cores already have their share, so divide the launcher's cores instead.
     shared = own if ranks == 1 else max(own, _affinity(os.getppid()))
     return min(own, shared / ranks, *(quota / ranks for quota in _cpu_quotas()))
 

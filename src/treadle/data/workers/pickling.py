@@ -1,7 +1,6 @@
-"""Pickling for the way between processes: tensors as plain buffers, and what to say when it fails."""
+"""Pickling between processes, with tensors as plain buffers, and finding the object at fault when it fails."""
 
 import contextlib
-import ctypes
 import io
 import mmap
 import os
@@ -15,13 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.core.device import CPU
 from treadle.core.errors import DataError
-from treadle.data.readers.resources import parts_of
+from treadle.data.fetching.resources import parts_of
 
-SMALL = 32 * 1024  # bytes. A buffer below this is quicker to copy than to lend, and goes within the pickle
-_WORTH_SHARING = 2**20
-ALIGNMENT = 64  # torch's own. BLAS may round by the alignment, so a tensor keeps its place within it
+SMALL = 32 * 1024  # bytes. A smaller buffer is quicker to copy than to share, so it goes inside the pickle
+_WORTH_SHARING = 2**20  # bytes of a dataset's tensor, from which a spawned worker shares it instead of copying it
+ALIGNMENT = 64  # bytes, as in torch's allocator. BLAS may round by the alignment, so a tensor keeps its offset in it
 
 
 class Unsendable(DataError):
@@ -29,20 +27,22 @@ class Unsendable(DataError):
 
 
 def dumps(value: Any, stays_inside: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
-    """`value` pickled. The memory of each tensor and array is offered to `stays_inside`, which may take it."""
+    """Pickle `value`. A tensor's or an array's memory is left out of the pickle if `stays_inside` returns False."""
     file = io.BytesIO()
     _Pickler(file, 5, buffer_callback=stays_inside).dump(value)
     return file.getvalue()
 
 
 class SpawnPayload:
-    """Pickles a value while a process is being started, as locks and shared values require, but stays behind.
+    """A spawned worker's dataset, pickled into `file` while its process starts, as locks and shared values require.
 
-    Sent with the process, a dataset would make each start wait for the last, and an error could not come back.
+    The bytes are sent afterwards. As an argument of the process, they would make each start wait for the one before,
+    and an error in unpickling them could not be reported.
     """
 
     def __init__(self, value: Any, parts: dict[str, Any]) -> None:
-        self._value, self._parts, self.file = value, parts, io.BytesIO()
+        self._value, self._parts = value, parts
+        self.file = io.BytesIO()
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._pickler = _SharingPickler(self.file, 5)  # it keeps alive the memory whose descriptors are to go
@@ -58,11 +58,11 @@ class SpawnPayload:
 
 
 def culprit(value: Any, name: str, depth: int = 0) -> str:
-    """The innermost part of `value` that pickle refuses, as in `dataset.transform, a function`."""
+    """The name and the type of the innermost part of `value` that cannot be pickled."""
     if depth < 12:
         for suffix, part in parts_of(value):
             try:
-                _Trial(io.BytesIO(), 5).dump(part)
+                _TrialPickler(io.BytesIO(), 5).dump(part)
             except Exception:
                 return culprit(part, name + suffix, depth + 1)
     kind = getattr(value, "__qualname__", None) or f"a {type(value).__qualname__}"
@@ -75,7 +75,7 @@ class _Pickler(pickle.Pickler):
 
 
 class _SharingPickler(ForkingPickler):
-    """Shares memory maps, and large tensors as torch does. Each takes a descriptor, so small ones are copied."""
+    """For a dataset: shares memory maps and large tensors. Each takes a descriptor, so small tensors are copied."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (np.ndarray, np.memmap):
@@ -89,8 +89,8 @@ class _SharingPickler(ForkingPickler):
         return _reduced(value)
 
 
-class _Trial(pickle.Pickler):
-    """Passes over what is large, and what multiprocessing sends only while it starts a process."""
+class _TrialPickler(pickle.Pickler):
+    """For `culprit`: skips arrays, which are large, and objects that pickle only while a process is starting."""
 
     def reducer_override(self, value: Any) -> Any:
         skip = isinstance(value, Tensor | np.ndarray) or type(value).__module__.startswith("multiprocessing.")
@@ -98,16 +98,13 @@ class _Trial(pickle.Pickler):
 
 
 def _reduced(value: Tensor) -> tuple[Any, ...]:
+    """How to pickle a tensor so that it comes back with the same class, strides and alignment."""
     kind = type(value)
     if kind is not Tensor or value.__dict__:
         return _subclassed, (value.as_subclass(Tensor), kind, vars(value))
-    if value.nbytes < SMALL and _is_its_bytes(value):  # the common case, without a call into torch's kernels
-        return _small, (
-            ctypes.string_at(value.data_ptr(), value.nbytes),
-            value.dtype,
-            tuple(value.shape),
-            value.stride(),
-        )
+    if value.nbytes < SMALL and value.is_contiguous() and value.storage_offset() == 0:  # the common case
+        with contextlib.suppress(TypeError, RuntimeError):  # NumPy refuses bfloat16, and tensors that need gradients
+            return _small_tensor, (bytearray(value.numpy().data), value.dtype, tuple(value.shape), value.stride())
     tensor = value.detach().resolve_conj().resolve_neg()
     if (span := _span(tensor)) > 4 * tensor.numel():  # a thin view of something large
         tensor, span = tensor.clone(), tensor.numel()
@@ -119,7 +116,7 @@ def _reduced(value: Tensor) -> tuple[Any, ...]:
 
 
 def _as_mapping(array: Any) -> Any:
-    """A view of a mapped file as the way to map it again. NumPy would pickle all of its values."""
+    """Pickle a view of a memory-mapped file as instructions to map it again. NumPy would pickle all its values."""
     whole = array
     while isinstance(whole.base, np.ndarray):
         whole = whole.base
@@ -144,11 +141,6 @@ def _is_plain(tensor: Tensor) -> bool:
     return dense and tensor.numel() > 0
 
 
-def _is_its_bytes(tensor: Tensor) -> bool:
-    flagged = tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
-    return not flagged and tensor.is_contiguous() and tensor.storage_offset() == 0 and tensor.data_ptr() != 0
-
-
 def _span(tensor: Tensor) -> int:
     """The elements from a tensor's first to its last, with any gaps."""
     if tensor.is_contiguous():
@@ -156,10 +148,8 @@ def _span(tensor: Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def _small(memory: bytes, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
-    ctypes.memmove(tensor.data_ptr(), memory, len(memory))
-    return tensor
+def _small_tensor(memory: bytearray, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    return torch.frombuffer(memory, dtype=dtype).clone().as_strided_(shape, strides)  # the clone is aligned
 
 
 def _tensor(memory: Any, dtype: torch.dtype, layout: tuple[Any, Any, int], requires_grad: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""Locking workers' slots in memory, so that CUDA copies a batch straight from where it was written."""
+"""Pinning workers' shared memory, so that CUDA copies a batch straight from where the worker wrote it."""
 
 import contextlib
 from typing import Any
@@ -9,7 +9,7 @@ from treadle.data.workers.slots import Slot
 
 
 class PinnedSlots:
-    """For one pass of the Trainer's, which holds each batch until its copy is done. A user's own loop would not."""
+    """The slots pinned for one epoch. This is safe only for the Trainer, which holds a batch until its copy is done."""
 
     def __init__(self) -> None:
         self._slots: dict[int, Slot] = {}
@@ -25,7 +25,7 @@ class PinnedSlots:
             _forget_refusal()
 
     def remove(self, number: int) -> None:
-        """A slot that is given up, which no batch is in."""
+        """Unpin a slot that is being given up, and holds no batch."""
         if (slot := self._slots.pop(number, None)) is not None:
             _runtime().cudaHostUnregister(slot.lend().ctypes.data)
 
@@ -37,7 +37,7 @@ class PinnedSlots:
 
 
 def _forget_refusal() -> None:
-    """CUDA reports it once more, with the next kernel."""
+    """Clear the error of a refused registration, which CUDA would raise again at the next kernel."""
     with contextlib.suppress(RuntimeError):
         torch.ones(1, device="cuda")
 

@@ -1,4 +1,4 @@
-"""Starting workers, giving them tasks, saying what became of one that fails, and ending them for certain."""
+"""A pool of worker processes: starting them, sending them tasks, explaining their failures, and ending them."""
 
 import collections
 import contextlib
@@ -13,15 +13,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.core.errors import DataError, note
-from treadle.data.readers.fetch import NOWHERE, Fetcher
-from treadle.data.readers.skips import Skipped
-from treadle.data.workers.child import FINISHED, GRACE_SECONDS, PLACE, WorkerConfig, WorkerState, serve
+from treadle.data.fetching.fetcher import NO_EXAMPLE, Fetcher
+from treadle.data.fetching.skips import Skipped
+from treadle.data.workers.child import FINISHED, GRACE_SECONDS, PROGRESS, WorkerConfig, WorkerState, serve
 from treadle.data.workers.machine import Times
 from treadle.data.workers.pickling import SpawnPayload, Unsendable
 from treadle.data.workers.slots import Channel, not_inherited
-from treadle.data.workers.transport import BatchMessage, Inbox, Loans
+from treadle.data.workers.transport import BatchMessage, Inbox, SlotLedger
 
-Doing = Callable[[int], str]  # from `Fetcher.place` to what a task was doing there, as in "reading example 5"
+Describe = Callable[[int], str]  # from a Fetcher's progress to what its task was doing, such as "reading example 5"
 
 _OVERHEAD = 512  # bytes that the system adds to a message
 _TRY_ALONE = "With num_workers=0 the same batches load in this process, where a debugger can follow."
@@ -51,54 +51,60 @@ class WorkerOptions:
 
 
 class WorkerStats:
-    """What passes between a Loader and its workers beside tasks and batches."""
+    """What workers report along with their batches: skipped examples, timings, and a shortage of shared memory."""
 
     def __init__(self, skipped: list[Skipped]) -> None:
-        self.skipped, self.loans = skipped, Loans()
-        self.window = 0  # the batches that the consumer uses together
-        self.cost: Times | None = None  # of the last batch that a timed worker made
-        self._told_of_shortage = False
+        self._skipped = skipped
+        self._cost: Times | None = None
+        self._has_noted_shortage = False
 
-    def hear(self, skipped: list[Skipped], cost: tuple[float, float] | None, shortage: str | None) -> None:
-        self.skipped += skipped
-        self.cost = None if cost is None else Times(*cost)
-        if shortage is not None and not self._told_of_shortage and os.name == "posix":
-            self._told_of_shortage = True
+    def record(self, skipped: list[Skipped], cost: tuple[float, float] | None, shortage: str | None) -> None:
+        self._skipped += skipped
+        self._cost = None if cost is None else Times(*cost)
+        if shortage is not None and not self._has_noted_shortage and os.name == "posix":
+            self._has_noted_shortage = True
             note(f"Batches from workers take a slower path, through a pipe. {shortage}")
+
+    def take_cost(self) -> Times | None:
+        """The time that a worker spent on the latest batch, if it was timed and has not been taken yet."""
+        cost, self._cost = self._cost, None
+        return cost
 
 
 class InlineWorker:
-    """Stands in for a worker, in this process. It runs a task only when the result is asked for."""
+    """A worker's interface without a process. It runs each task here, when its result is asked for."""
 
     def __init__(self, fetcher: Fetcher) -> None:
-        self.desk = WorkerState(fetcher)
+        self.state = WorkerState(fetcher)
         self.pending: collections.deque[Any] = collections.deque()
 
-    def send(self, doing: Doing, function: Callable[..., Any], *arguments: Any) -> None:
+    def send(self, describe: Describe, function: Callable[..., Any], *arguments: Any) -> None:
         self.pending.append((function, arguments))
 
     def receive(self) -> Any:
         function, arguments = self.pending.popleft()
-        return function(self.desk, *arguments)
+        return function(self.state, *arguments)
 
 
 class Worker:
-    """One process. It answers tasks in the order in which they were sent."""
+    """The parent's handle on one worker process, which answers tasks in the order in which they were sent."""
 
-    def __init__(self, pool: "Pool", role: WorkerConfig, among: int) -> None:
+    def __init__(self, pool: "Pool", config: WorkerConfig, still_to_start: int) -> None:
         options, context = pool.options, pool.options.context
-        self.id, self.news, self.timeout = role.id, pool.news, options.timeout
-        self.pending: collections.deque[Doing] = collections.deque()
-        self._status = context.RawArray("q", [NOWHERE, 0])
+        self.id = config.id
+        self._stats, self._timeout = pool.stats, options.timeout
+        self.pending: collections.deque[Describe] = collections.deque()
+        self._status = context.RawArray("q", [NO_EXAMPLE, 0])
         work = (self._status, pool.fetcher, options.worker_init_fn)
-        parts = pool.fetcher.user_parts() | {"worker_init_fn": options.worker_init_fn}
-        self._luggage = None if options.forks else SpawnPayload(work, parts)
-        self._asked = 0
+        user_objects = pool.fetcher.user_objects() | {"worker_init_fn": options.worker_init_fn}
+        self._payload = None if options.forks else SpawnPayload(work, user_objects)
+        self._sent = 0
         self._unsent: collections.deque[bytes] = collections.deque()
-        self._unanswered: collections.deque[int] = collections.deque()  # the room that each takes in the connection
-        (ours, theirs), (control, their_control) = context.Pipe(), context.Pipe()
+        self._unanswered: collections.deque[int] = collections.deque()  # the bytes that each takes in the connection
+        ours, theirs = context.Pipe()
+        control, their_control = context.Pipe()
         self.channel, self.control = Channel(ours), not_inherited(control)
-        arguments = (theirs, their_control, role, self._luggage or work)
+        arguments = (theirs, their_control, config, self._payload or work)
         self.process = context.Process(target=serve, args=arguments, daemon=True)
         try:
             with theirs, their_control:
@@ -106,24 +112,24 @@ class Worker:
         except BaseException:
             self.hang_up()
             raise
-        self._spares = self.news.loans.spares.share(among)
-        self.inbox = Inbox(self.news.loans, self._spares)
+        self._spares = pool.ledger.spares.take_share(still_to_start)
+        self.inbox = Inbox(pool.ledger, self._spares)
 
     @property
     def unfinished(self) -> int:
-        return self._asked - int(self._status[FINISHED])
+        return self._sent - int(self._status[FINISHED])
 
     def hang_up(self) -> None:
         self.channel.close()
         self.control.close()
 
-    def settle_in(self) -> None:
-        """Give a worker that was not forked its dataset, and wait until it has been understood."""
-        if self._luggage is None:
+    def send_dataset(self) -> None:
+        """Send the dataset to a worker that was not forked, and wait until it has been unpickled."""
+        if self._payload is None:
             return
-        luggage, self._luggage = self._luggage.file.getvalue(), None
+        payload, self._payload = self._payload.file.getvalue(), None
         try:
-            self.channel.send(luggage)
+            self.channel.send(payload)
             self._wait(0)
             failure = self.channel.receive()[0]
         except (EOFError, OSError):
@@ -138,48 +144,48 @@ class Worker:
                 "Move it to the top level of a module that you import, or use num_workers=0."
             )
 
-    def send(self, doing: Doing, function: Callable[..., Any], *arguments: Any) -> None:
-        """Have the worker call `function(desk, *arguments)`."""
+    def send(self, describe: Describe, function: Callable[..., Any], *arguments: Any) -> None:
+        """Have the worker call `function(worker_state, *arguments)`."""
         try:
             task = pickle.dumps((function, arguments), 5)
         except Exception as error:
             raise Unsendable(f"a key or a state cannot be sent to a worker: {error}\nUse num_workers=0.") from error
-        self._asked += 1
-        self.pending.append(doing)
+        self._sent += 1
+        self.pending.append(describe)
         self._unsent.append(task)
         self._flush()
 
-    def receive(self, *, wanted: bool = True) -> Any:
-        """The result of the oldest task."""
+    def receive(self, *, discard: bool = False) -> Any:
+        """The result of the oldest task. Its error is raised, unless the result is to be discarded."""
         try:
-            if not self._wait(self.timeout):
+            if not self._wait(self._timeout):
                 raise self._hung()
-            (parcel, cost), slots = self.channel.receive()
+            (message, cost), slots = self.channel.receive()
         except (EOFError, OSError) as error:
             raise self._died(error) from None
         self.pending.popleft()
         self._unanswered.popleft()
         self._flush()
-        parcel = BatchMessage(*parcel)
+        message = BatchMessage(*message)
         try:
-            result, skipped = self.inbox.unpack(parcel, slots, self.news.window)
+            result, skipped = self.inbox.unpack(message, slots)
         except Exception as error:
             raise Unsendable(f"a worker's batch cannot be rebuilt here: {error!r}\nUse num_workers=0.") from error
-        if wanted:
+        if not discard:
             if isinstance(result, DataError):
                 raise result
-            self.news.hear(skipped, cost, parcel.shortage)
+            self._stats.record(skipped, cost, message.shortage)
         return result
 
     def _flush(self) -> None:
-        """Send the tasks that surely fit. To wait on a worker that is waiting to answer would be for ever."""
+        """Send the tasks that fit in the connection's buffer. Blocking here while the worker sends would deadlock."""
         while self._unsent:
             room = len(self._unsent[0]) + _OVERHEAD
             if self._unanswered and sum(self._unanswered) + room > self.channel.room:
                 return
             self._unanswered.append(room)
             spares, self._spares = self._spares, []
-            with contextlib.suppress(OSError):  # it has died, which its answers will show in their turn
+            with contextlib.suppress(OSError):  # the worker has died, which `receive` will report
                 self.channel.send((self._unsent.popleft(), *self.inbox.returns()), spares)
 
     def _wait(self, timeout: float) -> bool:
@@ -193,14 +199,14 @@ class Worker:
         return True
 
     def _hung(self) -> DataError:
-        doing, stack = self.pending[0](self._status[PLACE]), ""
+        doing, stack = self.pending[0](self._status[PROGRESS]), ""
         with contextlib.suppress(EOFError, OSError):
             self.control.send("where?")
             if self.control.poll(GRACE_SECONDS):  # unless it is in a C call that lets no thread run
                 stack = f"It was at:\n{self.control.recv()}"
         self.process.kill()
         return DataError(
-            f"worker {self.id} timed out after {self.timeout:g} s, while {doing}.\n"
+            f"worker {self.id} timed out after {self._timeout:g} s, while {doing}.\n"
             f"{stack}If it was only slow, raise timeout. {_TRY_ALONE}"
         )
 
@@ -208,11 +214,10 @@ class Worker:
         self.process.join(GRACE_SECONDS)
         if self.process.is_alive():
             return DataError(f"a batch from worker {self.id} could not be received: {error}.")
-        killed = self.process.exitcode == -9
-        remedy = "The system does that when memory runs out: lower num_workers or prefetch_factor. " * killed
-        return DataError(
-            f"worker {self.id} {self._fate()} while {self.pending[0](self._status[PLACE])}.\n{remedy}{_TRY_ALONE}"
-        )
+        remedy = _TRY_ALONE
+        if self.process.exitcode == -9:
+            remedy = f"The system does that when memory runs out: lower num_workers or prefetch_factor. {remedy}"
+        return DataError(f"worker {self.id} {self._fate()} while {self.pending[0](self._status[PROGRESS])}.\n{remedy}")
 
     def _fate(self) -> str:
         self.process.join(GRACE_SECONDS)
@@ -222,29 +227,34 @@ class Worker:
         return f"ended with exit code {code}"
 
 
+@dataclass(eq=False)
 class Pool:
-    """Workers that end together."""
+    """The workers of one epoch, or with persistent workers of several."""
 
-    def __init__(self, fetcher: Fetcher, options: WorkerOptions, news: WorkerStats) -> None:
-        self.fetcher, self.options, self.news = fetcher, options, news
+    fetcher: Fetcher
+    options: WorkerOptions
+    stats: WorkerStats
+    ledger: SlotLedger
+
+    def __post_init__(self) -> None:
         self.workers: list[Worker] = []
-        self.here = InlineWorker(fetcher)
+        self._inline = InlineWorker(self.fetcher)
         self.owner = os.getpid()
-        # At exit, multiprocessing sends its children SIGTERM and waits. These would ignore it.
+        # At exit, multiprocessing sends its children SIGTERM and waits for them, but workers ignore that signal.
         multiprocessing.util.Finalize(self, _stop, (self.workers, 0), exitpriority=0)
 
     def __getitem__(self, number: int) -> Worker | InlineWorker:
-        """A worker by any number, or this process if there is none."""
-        return self.workers[number % len(self.workers)] if self.workers else self.here
+        """Worker `number` modulo their count, or this process if there are no workers."""
+        return self.workers[number % len(self.workers)] if self.workers else self._inline
 
-    def grow(self, count: int, role: WorkerConfig) -> None:
+    def grow(self, count: int, config: WorkerConfig) -> None:
         """Start workers until there are `count`. All are started before any is waited for."""
         first = len(self.workers)
         try:
             for number in range(first, count):
-                self.workers.append(Worker(self, role._replace(id=number), count - number))
+                self.workers.append(Worker(self, config._replace(id=number), count - number))
             for worker in self.workers[first:]:
-                worker.settle_in()
+                worker.send_dataset()
         except BaseException:
             self.shrink(first)
             raise
@@ -255,15 +265,15 @@ class Pool:
             _stop(self.workers, count)
 
     def drain(self) -> None:
-        """Throw away what was prefetched for a pass that has ended."""
-        self.here.pending.clear()
+        """Discard the batches that were prefetched for an epoch that has ended."""
+        self._inline.pending.clear()
         for worker in self.workers:
             while worker.pending:
-                worker.receive(wanted=False)
+                worker.receive(discard=True)
 
 
 def _stop(workers: list[Worker], keep: int) -> None:
-    """Ask all but the first `keep` to leave, and kill any that are still busy a moment later."""
+    """End all but the first `keep` workers, and kill any that are still busy after the grace period."""
     leaving, workers[keep:] = workers[keep:], []
     deadline = time.monotonic() + GRACE_SECONDS
     try:

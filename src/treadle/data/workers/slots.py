@@ -1,4 +1,4 @@
-"""Shared memory that is made once and used again, and the connection that hands it over."""
+"""Slots, which are reusable blocks of shared memory, and the connection that passes them between processes."""
 
 import mmap
 import os
@@ -20,7 +20,7 @@ _CAN_SHARE = hasattr(socket, "send_fds")  # not on Windows
 
 
 class Slot:
-    """A block of memory with no name, so the system frees it however its users end."""
+    """A block of shared memory. It has no name, so the system frees it however its processes end."""
 
     def __init__(self, descriptor: int, size: int, number: int) -> None:
         self.descriptor, self.size, self.number = descriptor, size, number
@@ -34,7 +34,7 @@ class Slot:
 
 
 def new_slot(size: int) -> Slot:
-    """A slot, or an OSError. Its pages are reserved now: to find one missing later would be a bus error."""
+    """Allocate a slot, or raise OSError. Its pages are reserved now, as a page missing later would be a bus error."""
     if not _CAN_SHARE:
         raise OSError("this system cannot pass memory over a socket")
     # Unlike a file in /dev/shm, a memfd is not held to a container's 64 MB.
@@ -57,7 +57,7 @@ class Channel:
             self._socket = socket.socket(fileno=os.dup(connection.fileno()))
             self._socket.setblocking(True)  # whatever socket.setdefaulttimeout was told
             self.room = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 3
-        if hasattr(select, "poll"):  # the connection's own builds a selector each time
+        if hasattr(select, "poll"):  # `Connection.poll` builds a new selector on every call
             self._poller = select.poll()
             self._poller.register(connection, select.POLLIN)
         _OPEN.add(self)
@@ -95,7 +95,7 @@ _OPEN: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def not_inherited(connection: T) -> T:
-    """Have forked children close their copy of a plain connection too."""
+    """Have forked children close their copy of this connection, as they do a Channel's."""
     _OPEN.add(connection)
     return connection
 

@@ -1,6 +1,6 @@
-"""How a batch gets from a worker to its consumer: written once into slots, and read there in place.
+"""Sending a batch from a worker to its consumer: it is written once into shared-memory slots, and read in place.
 
-A worker owns its slots. It lends one with a batch, and writes to it again only when the consumer has said that
+A worker owns its slots. It lends one with a batch, and writes to it again only after the consumer has reported that
 nothing refers to that batch any more.
 """
 
@@ -20,26 +20,24 @@ from treadle.data.workers.pickling import ALIGNMENT, SMALL, dumps
 from treadle.data.workers.pinning import PinnedSlots
 from treadle.data.workers.slots import Bytes, Slot, new_slot
 
-_BRIEF = 4 * 1024  # bytes. A longer description crosses in a slot too
-LARGE = 256 * 1024  # a field of this size is stacked straight into a slot of its own
-_MOST_FIELDS = 4  # of a batch that get such a slot. The others share one
-_MOST_LENT = 16  # slots. Beyond this the consumer is keeping batches, and gets copies, which hold no descriptor
+_MOST_PIPED = 4 * 1024  # bytes. A longer pickle goes through a slot too
+_MOST_FIELDS = 4  # large fields of a batch that get a slot each. The other fields share one
+_MOST_LENT = 16  # slots. A consumer that holds more is keeping its batches, and gets copies, which hold no descriptor
 
-
-Place = tuple[int, int, int]  # where a buffer is: a slot, and a start and a stop in it
+Location = tuple[int, int, int]  # where a buffer is: a slot's number, and a start and a stop in it
 
 
 class BatchMessage(NamedTuple):
-    """All that crosses the pipe."""
+    """What goes through the pipe for one batch."""
 
-    description: bytes | Place
-    buffers: list[Place | bytes]
+    pickled: bytes | Location  # the batch without its large buffers
+    buffers: list[Location | bytes]
     dropped: list[int]  # slots that the worker has given up
-    shortage: str | None  # why some buffers are in no slot
+    shortage: str | None  # the reason, if some buffers could not get a slot
 
 
 class Outbox:
-    """A worker's side."""
+    """The worker's side: puts batches into slots."""
 
     def __init__(self, most_slots: int, most_fields: int) -> None:
         self._most_slots, self._most_fields = most_slots, min(most_fields, _MOST_FIELDS)
@@ -48,10 +46,10 @@ class Outbox:
         self._new: list[Slot] = []
         self._dropped: list[int] = []
         self._shortage: str | None = None
-        self._fields: list[tuple[Slot, int, weakref.ref[Bytes]]] = []  # of this batch: slot, address, user
+        self._fields: list[tuple[Slot, int, weakref.ref[Bytes]]] = []  # of this batch: slot, address and memory
 
     def restock(self, spares: list[Slot], returned: list[int], dropped: list[int]) -> None:
-        """Take in an earlier worker's slots, and the consumer's word on those that were lent."""
+        """Adopt an earlier worker's slots, and take back or drop those that the consumer has finished with."""
         self._slots |= {slot.number: slot for slot in spares}
         self._free += [*spares, *(self._slots[number] for number in returned)]
         for number in dropped:
@@ -67,7 +65,10 @@ class Outbox:
         return torch.frombuffer(memory[:size], dtype=dtype).view(shape)
 
     def pack(self, holder: list[Any]) -> tuple[BatchMessage, list[Slot]]:
-        """The parcel for the one value in `holder`, and the slots to send with it. That empties `holder`."""
+        """The message for the one value in `holder`, and the new slots to send with it.
+
+        It empties `holder`, so that any reference to the batch that is left afterwards must be the user's.
+        """
         large: list[Bytes] = []
 
         def stays_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -75,47 +76,47 @@ class Outbox:
                 large.append(np.frombuffer(view, np.uint8))
             return view.nbytes < SMALL
 
-        description = dumps(holder[0], stays_inside)
+        pickled = dumps(holder[0], stays_inside)
         places = self._placed(large) if large else []
         holder.clear()
         large.clear()
         places = self._released(places)
-        where = self._copied([description])[0] if len(description) > _BRIEF else description
-        parcel = BatchMessage(where, places, self._dropped, self._shortage)
+        where = self._copied([pickled])[0] if len(pickled) > _MOST_PIPED else pickled
+        message = BatchMessage(where, places, self._dropped, self._shortage)
         new, self._new, self._dropped, self._shortage = self._new, [], [], None
-        return parcel, new
+        return message, new
 
-    def _placed(self, buffers: list[Bytes]) -> list[Place | bytes]:
+    def _placed(self, buffers: list[Bytes]) -> list[Location | bytes]:
         """Find the buffers that are in slots already, and copy the rest into one more."""
         places: list[Any] = [self._place_of(buffer) for buffer in buffers]
-        loose = [number for number, place in enumerate(places) if place is None]
-        for number, place in zip(loose, self._copied([buffers[number] for number in loose]), strict=True):
+        unplaced = [number for number, place in enumerate(places) if place is None]
+        for number, place in zip(unplaced, self._copied([buffers[number] for number in unplaced]), strict=True):
             places[number] = place
         return places
 
-    def _place_of(self, buffer: Bytes) -> Place | None:
+    def _place_of(self, buffer: Bytes) -> Location | None:
         for slot, address, _ in self._fields:
             if 0 <= (start := buffer.ctypes.data - address) < slot.size:
                 return slot.number, start, start + len(buffer)
         return None
 
-    def _copied(self, buffers: Sequence[Any]) -> list[Place | bytes]:
+    def _copied(self, buffers: Sequence[Any]) -> list[Location | bytes]:
         sizes = [-(-len(buffer) // ALIGNMENT) * ALIGNMENT for buffer in buffers]
         if not buffers or (slot := self._take(sum(sizes))) is None:
             return [bytes(buffer) for buffer in buffers]
-        start, places = 0, list[Place | bytes]()
+        start, places = 0, list[Location | bytes]()
         for buffer, size in zip(buffers, sizes, strict=True):
             slot.memory[start : start + len(buffer)] = buffer
             places.append((slot.number, start, start + len(buffer)))
             start += size
         return places
 
-    def _released(self, places: list[Place | bytes]) -> list[Place | bytes]:
-        """Now that the batch is gone, see that this process has kept nothing in the slots that it lends."""
+    def _released(self, places: list[Location | bytes]) -> list[Location | bytes]:
+        """Copy out any field that the user's code still refers to, since it could change under the consumer."""
         fields, self._fields = self._fields, []
-        for slot, _, user in fields:
+        for slot, _, reference in fields:
             inside = {k: place for k, place in enumerate(places) if type(place) is tuple and place[0] == slot.number}
-            if (memory := user()) is not None:  # a transform remembers its last batch, say, and may yet change it
+            if (memory := reference()) is not None:  # for example, a transform that remembers its last batch
                 copies = self._copied([memory[start:stop] for _, start, stop in inside.values()])
                 for number, copy in zip(inside, copies, strict=True):
                     places[number] = copy
@@ -152,47 +153,52 @@ class Outbox:
             self._dropped.append(slot.number)
 
 
-class Loans:
-    """The slots that one Loader's consumer holds, and those that wait for the next workers."""
+class SlotLedger:
+    """The consumer's record of one Loader's slots: which hold a live batch, and which wait for the next workers."""
 
     def __init__(self) -> None:
         self.lent: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
-        self.pinned: PinnedSlots | None = None
+        self.begin_epoch(0, None)
+
+    def begin_epoch(self, window: int, pinned: PinnedSlots | None) -> None:
+        self.window = window  # the number of batches that the consumer holds at once, as in gradient accumulation
+        self.pinned = pinned
 
     @functools.cached_property
-    def spares(self) -> "Spares":
-        """The one store, which lasts as long as some Loader that has had workers."""
-        return next((holder for holder in _HOLDERS if isinstance(holder, Spares)), None) or Spares()
+    def spares(self) -> "SpareSlots":
+        """The process's one store of spare slots, which lives as long as any Loader that has used it."""
+        return next((holder for holder in _HOLDERS if isinstance(holder, SpareSlots)), None) or SpareSlots()
 
 
 class Inbox:
-    """The consumer's side, for one worker."""
+    """The consumer's side, for one worker: rebuilds batches from slots, and returns the slots once they are free."""
 
-    def __init__(self, loans: Loans, spares: Sequence[Slot]) -> None:
-        self._loans = loans
+    def __init__(self, ledger: SlotLedger, spares: Sequence[Slot]) -> None:
+        self._ledger = ledger
         self._slots = {slot.number: slot for slot in spares}
-        self._out: dict[int, int | None] = {}  # for each slot not yet returned, `_forks` if it was lent
+        self._out: dict[int, int | None] = {}  # for each slot not yet returned: `_forks` when lent, or None if copied
         _HOLDERS.add(self)
 
-    def unpack(self, parcel: BatchMessage, new: list[Slot], window: int = 0) -> Any:
-        """The value in a parcel. `window` is the number of batches that the consumer uses together."""
+    def unpack(self, message: BatchMessage, new: list[Slot]) -> Any:
         self._slots |= {slot.number: slot for slot in new}
-        for number in parcel.dropped:
+        for number in message.dropped:
             self._give_up(number)
-        description: Any = parcel.description
-        if type(description) is tuple:
-            number, start, stop = description
-            description, self._out[number] = memoryview(self._slots[number].memory)[start:stop], None
-        return pickle.loads(description, buffers=parcel.buffers and self._buffers(parcel.buffers, window))
+        pickled: Any = message.pickled
+        if type(pickled) is tuple:
+            number, start, stop = pickled
+            pickled = memoryview(self._slots[number].memory)[start:stop]
+            self._out[number] = None
+        return pickle.loads(pickled, buffers=message.buffers and self._buffers(message.buffers))
 
-    def _buffers(self, places: list[Any], window: int) -> list[Bytes]:
+    def _buffers(self, places: list[Any]) -> list[Bytes]:
         memory = {place[0]: self._slots[place[0]].lend() for place in places if type(place) is tuple}
-        in_place = len(self._loans.lent) < _MOST_LENT + 2 * window * len(memory)
+        in_place = len(self._ledger.lent) < _MOST_LENT + 2 * self._ledger.window * len(memory)
         self._out |= dict.fromkeys(memory, _forks if in_place else None)
         if in_place:
-            self._loans.lent.update(memory)
-            for number in memory if self._loans.pinned is not None else ():
-                self._loans.pinned.add(self._slots[number])  # type: ignore[union-attr]
+            self._ledger.lent.update(memory)
+        if in_place and self._ledger.pinned is not None:
+            for number in memory:
+                self._ledger.pinned.add(self._slots[number])
 
         def read(place: Any) -> Bytes:
             if type(place) is bytes:
@@ -205,7 +211,7 @@ class Inbox:
     def returns(self) -> tuple[list[int], list[int]]:
         """The slots that have come free since the last call: those to use again, and those to give up."""
         returned, dropped = list[int](), list[int]()
-        for number in [number for number in self._out if number not in self._loans.lent]:
+        for number in [number for number in self._out if number not in self._ledger.lent]:
             if self._out.pop(number) in (_forks, None):
                 returned.append(number)
             else:  # a process forked meanwhile may still be reading that batch
@@ -215,28 +221,28 @@ class Inbox:
 
     def _give_up(self, number: int) -> None:
         del self._slots[number]
-        if self._loans.pinned is not None:
-            self._loans.pinned.remove(number)
+        if self._ledger.pinned is not None:
+            self._ledger.pinned.remove(number)
 
     def close(self) -> None:
-        """Once the worker has ended, keep its free slots for the next one. Making a slot costs several copies."""
+        """Keep an ended worker's free slots for the next worker, as a new slot costs as much as several copies."""
         self.returns()
-        self._loans.spares.slots += [slot for number, slot in self._slots.items() if number not in self._out]
+        self._ledger.spares.slots.extend(slot for number, slot in self._slots.items() if number not in self._out)
         self.forget()
 
     def forget(self) -> None:
         self._slots, self._out = {}, {}
 
 
-class Spares:
-    """Slots between workers. All Loaders share them, as training and validation take turns."""
+class SpareSlots:
+    """Slots that have no worker at present. All Loaders share them, as training and validation take turns."""
 
     def __init__(self) -> None:
         self.slots: list[Slot] = []
         _HOLDERS.add(self)
 
-    def share(self, among: int) -> list[Slot]:
-        """Take out the part of one of `among` workers."""
+    def take_share(self, among: int) -> list[Slot]:
+        """Remove and return one worker's share, where `among` workers are to divide them."""
         count = min(-(-len(self.slots) // among), 64)
         taken, self.slots = self.slots[:count], self.slots[count:]
         return taken
@@ -245,8 +251,8 @@ class Spares:
         self.slots = []
 
 
-_HOLDERS: weakref.WeakSet[Inbox | Spares] = weakref.WeakSet()
-_forks = 0
+_HOLDERS: weakref.WeakSet[Inbox | SpareSlots] = weakref.WeakSet()
+_forks = 0  # how many times this process has forked
 
 
 def _aligned_copy(view: Bytes) -> Bytes:

@@ -16,7 +16,7 @@ from treadle.core.batch import join, map_tensors
 from treadle.core.errors import ConfigError
 from treadle.core.modules import eval_mode, without_ddp
 from treadle.core.seeds import RngStream, reseed
-from treadle.data.readers.fetch import Counted
+from treadle.data.fetching.fetcher import Counted
 from treadle.data.sources.windows import Batch
 from treadle.distributed.communicator import Communicator, SingleProcess
 from treadle.distributed.sharding import reshard

@@ -1,15 +1,14 @@
-"""Mistakes that show in the loaders' arguments, before anything is read."""
+"""Mistakes that show in the loaders' arguments, before any example is read."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import nn
 from torch.utils.data import RandomSampler, SequentialSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
 
-from treadle.data.datasets.arrays import as_rows
-from treadle.data.fingerprint import length_of
+from treadle.core.torch_compat import BatchNormBase
+from treadle.data.protocol import Rows, Unwrapped, as_rows, length_of
 from treadle.data.samplers import Weighted
 from treadle.data.sources.clone import arguments_of, is_indexed
 from treadle.data.sources.source import BatchSource
@@ -41,10 +40,11 @@ def is_in_order(data: Any) -> bool:
 
 
 def _batch_of_one(train: BatchSource, model: nn.Module) -> Iterator[Finding]:
-    norms = [part for part in model.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.training]
+    norms = [part for part in model.modules() if isinstance(part, BatchNormBase) and part.training]
     if not norms or not is_indexed(train.data) or (given := arguments_of(train.data))["batch_sampler"] is not None:
         return
-    size, examples = given["batch_size"], length_of(given["dataset"] if given["sampler"] is None else given["sampler"])
+    size = given["batch_size"]
+    examples = length_of(given["dataset"] if given["sampler"] is None else given["sampler"])
     trouble = f"from which {type(norms[0]).__name__} cannot take sound statistics"
     if size == 1:
         yield Finding("batch-of-one", f"each batch has one example, {trouble}. Raise batch_size, or use GroupNorm.")
@@ -77,12 +77,13 @@ def _shuffled(valid: BatchSource) -> Iterator[Finding]:
 def _shared_rows(train: BatchSource, valid: BatchSource) -> Iterator[Finding]:
     if not (is_indexed(train.data) and is_indexed(valid.data)):
         return
-    base = _base(train.data.dataset)
-    if base is not _base(valid.data.dataset) or (ours := _rows(train.data)) is None:
+    train_set, valid_set = (Unwrapped(each.data.dataset, lambda part: type(part) is Subset) for each in (train, valid))
+    if train_set.base is not valid_set.base or length_of(train_set.base) is None:
         return
-    if (theirs := _rows(valid.data)) is None:
+    ours, theirs = _rows(train.data, train_set), _rows(valid.data, valid_set)
+    if ours is None or theirs is None:
         return
-    if isinstance(ours, range) or isinstance(theirs, range):  # which is all of the dataset
+    if isinstance(ours, range) or isinstance(theirs, range):  # a range is the whole dataset
         shared = min(len(ours), len(theirs))
     else:
         shared = int(np.isin(theirs, ours).sum())
@@ -98,22 +99,14 @@ def leak(what: str) -> Finding:
     )
 
 
-def _base(dataset: Any) -> Any:
-    return _base(dataset.dataset) if type(dataset) is Subset else dataset
-
-
-def _rows(loader: Any) -> NDArray[np.int64] | range | None:
-    """The rows that a loader reads of the dataset below its subsets, if that is plain without running a sampler."""
+def _rows(loader: Any, dataset: Unwrapped) -> Rows | range | None:
+    """The rows of `dataset.base` that a loader reads, or None if only running its sampler would tell."""
     given = arguments_of(loader)
-    dataset, sampler = given["dataset"], given["sampler"]
-    rows = sampler.indices if type(sampler) is SubsetRandomSampler else sampler
-    if given["batch_sampler"] is not None or not isinstance(rows, list | range | np.ndarray | None):
+    keys = given["sampler"].indices if type(given["sampler"]) is SubsetRandomSampler else given["sampler"]
+    if given["batch_sampler"] is not None or not isinstance(keys, list | range | np.ndarray | None):
         return None
     try:
-        rows = None if rows is None else as_rows(rows, len(dataset))
-        while type(dataset) is Subset:
-            own = as_rows(dataset.indices, len(dataset.dataset))  # type: ignore[arg-type]
-            rows, dataset = own if rows is None else own[rows], dataset.dataset
-        return range(len(dataset)) if rows is None else rows
+        rows = dataset.rows(None if keys is None else as_rows(keys, len(loader.dataset)))
     except (TypeError, IndexError):  # keys that are not row numbers
         return None
+    return range(len(dataset.base)) if rows is None else rows

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from treadle.core.errors import DataError
-from treadle.data.datasets.arrays import as_rows
-from treadle.data.datasets.gather import Gather, Rows, copied
 from treadle.data.datasets.packs.format import read_manifest, unflatten
 from treadle.data.datasets.text import PathLike, as_path, check_transform
+from treadle.data.fetching.gather import Gather, copied
+from treadle.data.protocol import Rows, as_rows
 
 
 class Packed(Dataset[Any]):

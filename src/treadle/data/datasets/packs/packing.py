@@ -14,18 +14,19 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from treadle.core.errors import ConfigError, DataError, note, notes_to, warn
 from treadle.data.datasets.arrays import Arrays, arrays_of
 from treadle.data.datasets.packs.format import MANIFEST, Leaf, flatten, read_manifest
 from treadle.data.datasets.packs.packed import Packed
 from treadle.data.datasets.packs.writer import PackWriter, collate_columns
-from treadle.data.datasets.stream import is_stream
+from treadle.data.datasets.stream import Stream, is_stream
 from treadle.data.datasets.text import PathLike, as_path
 from treadle.data.encoding import encoding_of
-from treadle.data.fingerprint import files_of, fingerprint, length_of, spread
+from treadle.data.fingerprint import files_of, fingerprint, spread
 from treadle.data.loader import Loader
+from treadle.data.protocol import length_of, walk, wrapped_by
 
 _SAMPLE_COUNT = 16  # examples that are read to notice a changed dataset
 _BATCH_BYTES = 4 * 2**20
@@ -195,25 +196,24 @@ def _described(dataset: Any, samples: list[list[Leaf]]) -> dict[str, Any]:
                 content.update(b"%d %d," % ((status := os.stat(path)).st_size, status.st_mtime_ns))
         if isinstance(mark := getattr(part, "_fingerprint", None), str):  # Hugging Face's
             content.update(mark.encode())
-        elif callable(mark):
+        elif callable(mark) and not isinstance(part, Arrays | Stream):  # their values and files are hashed above
             content.update(repr(mark()).encode())
     # Nothing shows whether a bare iterable has changed, so it never matches.
     examples = _digest(samples) if samples else os.urandom(8).hex()
     return fingerprint(dataset) | {"content": content.hexdigest(), "examples": examples}
 
 
-def _parts(dataset: Any, above: tuple[int, ...] = ()) -> Iterator[Any]:
+def _parts(dataset: Any) -> list[Any]:
     """The datasets within one, and for a class of the user's also the arrays and datasets that it holds."""
-    inner: Iterable[Any] = ()
-    if isinstance(dataset, Subset | ConcatDataset):
-        inner = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset.dataset]
-    else:
-        yield dataset
-        if not hasattr(dataset, "_fingerprint") and not isinstance(dataset, torch.Tensor | Arrays):
-            inner = filter(_is_data, getattr(dataset, "__dict__", {}).values())
-    for part in inner:
-        if id(part) not in above:
-            yield from _parts(part, (*above, id(dataset)))
+    return [part for part in walk(dataset, _inner_data) if not wrapped_by(part)]
+
+
+def _inner_data(dataset: Any) -> list[Any]:
+    is_described = isinstance(dataset, torch.Tensor) or (
+        hasattr(dataset, "_fingerprint") and not isinstance(dataset, Stream)
+    )
+    held = {} if is_described else getattr(dataset, "__dict__", {})
+    return wrapped_by(dataset) or list(filter(_is_data, held.values()))
 
 
 def _is_data(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The checks of a Loader's arguments."""
+"""Checks of a Loader's arguments."""
 
 import multiprocessing
 from collections.abc import Iterable
@@ -7,13 +7,13 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from treadle.core.errors import ConfigError, one_of
-from treadle.data.datasets.stream import is_stream
-from treadle.data.fingerprint import length_of
+from treadle.data.protocol import length_of
+from treadle.data.readers.indexed import Reader
 from treadle.data.readers.order import Order
 from treadle.data.samplers import ByLength, Weighted
 
 
-def check_order(order: Order) -> None:
+def check_order(order: Order, reader: Reader) -> None:
     chosen = [name for name in ("sampler", "batch_sampler") if getattr(order, name) is not None]
     for name in chosen:
         if not isinstance(getattr(order, name), Iterable):
@@ -22,7 +22,8 @@ def check_order(order: Order) -> None:
         raise ConfigError("ByLength gives whole batches. Pass it as batch_sampler, and leave out batch_size.")
     if isinstance(order.batch_sampler, Weighted):
         raise ConfigError("Weighted gives single examples. Pass it as sampler, with a batch_size.")
-    chosen += ["shuffle=True"] * order.shuffle
+    if order.shuffle:
+        chosen.append("shuffle=True")
     if len(chosen) > 1:
         raise ConfigError(f"{' and '.join(chosen)} each decide the order. Keep one.")
     if order.batch_sampler is not None and (order.batch_size != 1 or order.drop_last):
@@ -31,7 +32,7 @@ def check_order(order: Order) -> None:
         raise ConfigError("drop_last=True needs batches, and batch_size=None turns them off. Keep one.")
     if isinstance(order.dataset, IterableDataset):
         if chosen:
-            remedy = "give the Stream shuffle=True" if is_stream(order.dataset) else "set the order in its __iter__"
+            remedy = "set the order in its __iter__" if reader.calls_dataset_iter else "give the Stream shuffle=True"
             raise ConfigError(
                 f"{chosen[0]} needs a dataset that is read by index, and this is an IterableDataset. "
                 f"Leave it out, and {remedy}."
@@ -76,11 +77,11 @@ def checked_context(context: Any) -> Any:
     raise ConfigError(f"multiprocessing_context must be one of {methods} or a context, but is {context!r}.")
 
 
-def check_on_error(on_error: str, max_skipped: int | None, dataset: Any) -> None:
+def check_on_error(on_error: str, max_skipped: int | None, reader: Reader) -> None:
     one_of("on_error", on_error, ("raise", "skip"))
     if on_error == "raise" and max_skipped is not None:
         raise ConfigError('max_skipped is a limit for on_error="skip". Give both, or neither.')
-    if on_error == "skip" and isinstance(dataset, IterableDataset) and not is_stream(dataset):
+    if on_error == "skip" and reader.calls_dataset_iter:
         raise ConfigError(
             'on_error="skip" cannot go on with an IterableDataset, whose iterator ends when it raises. Catch the '
             "error in its __iter__, or use treadle.data.Stream with the part that fails as its transform."

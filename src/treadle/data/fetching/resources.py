@@ -1,4 +1,4 @@
-"""What a dataset or a function holds that matters to workers: generators, open handles, long lists."""
+"""Finding what a dataset or a function holds that matters to workers: generators, open handles and long lists."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ import random
 import socket
 import types
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,21 +17,24 @@ import numpy as np
 import torch
 
 from treadle.core.seeds import RngStream, derive
-from treadle.data.per_worker import per_worker
+from treadle.data.fetching.per_worker import per_worker
 
 MANY_GENERATORS = 16
 
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-_GLOBAL = (torch.default_generator, random.seed.__self__, np.random.mtrand._rand)  # type: ignore[attr-defined]
+_GLOBAL = (torch.default_generator, random.seed.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 _HANDLES = {("sqlite3", "Connection"), ("sqlite3", "Cursor"), ("h5py", "File"), ("h5py", "Dataset")}
 _PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor)
 _OPAQUE = (type, types.ModuleType, logging.Logger, logging.Handler, per_worker)
-_MOST_OBJECTS, _MOST_DEPTH, _SHORT, _LONG = 20_000, 12, 64, 250_000
+_MOST_OBJECTS = 20_000  # to visit in one search
+_MOST_DEPTH = 12
+_SHORT = 64  # items. A longer container is searched last
+_LONG = 250_000  # items. A list this long is worth a note, as each forked worker will copy it
 
 
 @dataclass
 class DatasetResources:
-    """Each kind of find, by a name such as `dataset.transform.rng`."""
+    """What was found, each under the expression that reaches it, such as `dataset.transform.rng`."""
 
     generators: dict[str, Any] = field(default_factory=dict)
     handles: list[str] = field(default_factory=list)
@@ -40,8 +43,10 @@ class DatasetResources:
 
 
 def resources_of(roots: Mapping[str, Any]) -> DatasetResources:
-    """Look through attributes, closures and containers. It runs none of the user's code."""
-    found, seen, long = DatasetResources(), set[int](), list[tuple[str, Any, int]]()
+    """Search the attributes, closures and containers of named objects, without running any of the user's code."""
+    found = DatasetResources()
+    seen: set[int] = set()
+    long: list[tuple[str, Any, int]] = []
 
     def visit(name: str, value: Any, depth: int) -> None:
         kind = type(value)
@@ -66,17 +71,16 @@ def resources_of(roots: Mapping[str, Any]) -> DatasetResources:
 
     for name, root in roots.items():
         visit(name, root, 0)
-    while long:  # last, and shortest first, so that they cannot use up the budget of the rest
-        name, value, depth = long.pop(
-            min(range(len(long)), key=lambda k: len(long[k][1])) if len(long) < _SHORT else -1
-        )
+    while long:  # last, and shortest first, so that they cannot use up the budget of everything else
+        shortest = min(range(len(long)), key=lambda k: len(long[k][1])) if len(long) < _SHORT else -1
+        name, value, depth = long.pop(shortest)
         for suffix, part in itertools.takewhile(lambda _: len(seen) <= _MOST_OBJECTS, parts_of(value)):
             visit(name + suffix, part, depth + 1)
     return found
 
 
 def parts_of(value: Any) -> Iterator[tuple[str, Any]]:
-    """What an object refers to, each with the text that reaches it. Of a long run of data, only the first."""
+    """The objects that `value` refers to, each with the suffix that reaches it. Of a long list of data, the first."""
     kind = type(value)
     if issubclass(kind, list | tuple | dict):
         items = dict.items(value) if issubclass(kind, dict) else enumerate(value)
@@ -105,11 +109,11 @@ def parts_of(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 @contextlib.contextmanager
-def seeded_privately(generators: Mapping[str, Any], seed: int, stream: RngStream, *position: int) -> Iterator[None]:
-    """Seed generators that users hold from the key of the global ones, then put them back."""
+def seeded_generators(generators: Mapping[str, Any], seed: int, stream: RngStream, *position: int) -> Iterator[None]:
+    """Seed the user's own generators, each by its name and the batch's key, and restore them afterwards."""
     key = derive(seed, stream, *position)[0]
-    # So many are surely the dataset's alone, and saving a state costs ten times as much as seeding.
-    with kept(generators if len(generators) <= MANY_GENERATORS else {}):
+    # Saving a state costs ten times as much as seeding, and a great many generators surely serve the dataset alone.
+    with restoring(generators.values() if len(generators) <= MANY_GENERATORS else ()):
         for name, generator in generators.items():
             wide, _, narrow = derive(key, RngStream.PRIVATE, zlib.crc32(name.encode(errors="replace")))
             if isinstance(generator, torch.Generator):
@@ -124,9 +128,9 @@ def seeded_privately(generators: Mapping[str, Any], seed: int, stream: RngStream
 
 
 @contextlib.contextmanager
-def kept(generators: Mapping[str, Any]) -> Iterator[None]:
-    """A context that leaves generators as it found them."""
-    states = [(each, state_of(each)) for each in generators.values()]
+def restoring(generators: Iterable[Any]) -> Iterator[None]:
+    """Restore these generators, of torch, `random` or NumPy, at the end of the block."""
+    states = [(each, state_of(each)) for each in generators]
     try:
         yield
     finally:
@@ -144,7 +148,7 @@ def state_of(generator: Any) -> Any:
 
 
 def _may_hold_more(item: Any) -> bool:
-    """Whether an item of a long container is a dataset, a function, a generator or a handle, and so not data."""
+    """Whether an item of a long container is a dataset, a function, a generator or a handle, and not plain data."""
     is_dataset = hasattr(type(item), "__getitem__") or hasattr(type(item), "__iter__")
     return not isinstance(item, (*_PLAIN, list, tuple, Mapping)) and (
         is_dataset or callable(item) or isinstance(item, _GENERATORS) or _is_handle(item)

@@ -1,4 +1,4 @@
-"""This process's open files, as far as forking makes them matter."""
+"""Tracking this process's open files, since a forked worker shares each one's position with its parent."""
 
 import contextlib
 import math
@@ -7,11 +7,11 @@ import stat
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 
-OWN_TO_EACH_PROCESS: set[int] = set()  # what `per_worker` has opened, which no worker will use
+OWN_TO_EACH_PROCESS: set[int] = set()  # the descriptors that `per_worker` has opened, which no worker will use
 
 
 def open_descriptors() -> set[int]:
-    """Empty where the system does not list them."""
+    """The open file descriptors, or none on a system that does not list them."""
     try:
         listed = set(map(int, os.listdir("/dev/fd")))
     except (OSError, ValueError):
@@ -31,14 +31,14 @@ def descriptor_limit() -> float:
 
 @contextlib.contextmanager
 def noting_new(opened: set[int]) -> Iterator[None]:
-    """Add to `opened` what the block leaves open."""
+    """Add to `opened` the descriptors that the block opens and does not close."""
     before = open_descriptors()
     yield
     opened |= open_descriptors() - before
 
 
 def positions_of(descriptors: Iterable[int]) -> dict[int, int] | None:
-    """Where each file is being read. None if one is a connection, or anything else that cannot be opened again."""
+    """Each file's read position. None if one is a connection, or anything else that a worker cannot open again."""
     positions = {}
     for descriptor in descriptors:
         if not (mode := _mode(descriptor)) or stat.S_ISCHR(mode) or descriptor in OWN_TO_EACH_PROCESS:

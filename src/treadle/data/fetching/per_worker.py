@@ -1,4 +1,4 @@
-"""A connection or a handle that each process opens for itself."""
+"""`per_worker`: a connection or a file that each process opens for itself."""
 
 import os
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from treadle.core.errors import ConfigError
 from treadle.core.seeds import preserved_generators
-from treadle.data.workers.descriptors import OWN_TO_EACH_PROCESS, noting_new, open_descriptors
+from treadle.data.fetching.descriptors import OWN_TO_EACH_PROCESS, noting_new, open_descriptors
 
 T = TypeVar("T")
 
@@ -25,12 +25,14 @@ class per_worker(Generic[T]):
                 "Pass functools.partial(sqlite3.connect, path), or the like."
             )
         self.factory = factory
-        self._opened: dict[int, T] = {}  # a parent's stays here, since closing it in a child could harm the parent
+        self._opened: dict[
+            int, T
+        ] = {}  # by process id. A child keeps its parent's, as closing it could harm the parent
 
     def __call__(self) -> T:
         process = os.getpid()
         if process not in self._opened:
-            # Which batch comes first in a process must not change its draws.
+            # Opening must not consume random draws, or a batch would depend on whether it is its process's first.
             with preserved_generators(), noting_new(OWN_TO_EACH_PROCESS):
                 self._opened[process] = self.factory()
         return self._opened[process]

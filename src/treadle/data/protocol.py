@@ -1,0 +1,103 @@
+"""What Treadle asks of a dataset, and how it looks inside torch's `Subset` and `ConcatDataset`.
+
+A dataset needs only what `DataLoader` needs. Treadle's own datasets also describe themselves, through optional
+methods whose underscore keeps them out of the public interface, as with a named tuple's `_asdict`:
+
+    _fingerprint()    Bytes that identify the data, by kind. See `fingerprint`.
+    _listed_files()   The paths of the files that it reads.
+    _whole_batches()  A function from row numbers to a collated batch, or None. See `whole_batches`.
+    _loader_reader()  The `Reader` with which a Loader is to read it.
+    _once_in_order()  A copy that gives each example once, unshuffled, for `predict`.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
+
+Rows = NDArray[np.int64]  # row numbers
+
+
+def ask(dataset: Any, method: str) -> Any:
+    """Call one of the optional methods. Returns None if the dataset's class does not have it."""
+    function = getattr(type(dataset), method, None)  # on the class, as a wrapper's __getattr__ may forward it
+    return function(dataset) if callable(function) else None
+
+
+def length_of(data: Any) -> int | None:
+    """`len(data)`, or None for data that has no length."""
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def has_state(data: Any) -> bool:
+    return hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+
+
+def is_hugging_face(dataset: Any) -> bool:
+    return type(dataset).__module__.startswith("datasets.")
+
+
+def reads_as(dataset: Any, base: type) -> bool:
+    """Whether `dataset` is an instance of `base` that does not override how examples are read."""
+    methods = ("__getitem__", "__getitems__", "__len__")
+    return isinstance(dataset, base) and all(getattr(type(dataset), m, None) is getattr(base, m, None) for m in methods)
+
+
+def as_rows(indices: Any, length: int) -> Rows:
+    """Check indices against a length, and return them as an array. Negative ones count from the end."""
+    rows = as_array(indices)
+    if rows.size and rows.dtype.kind not in "iu":
+        raise TypeError(f"indices must be whole numbers, not {rows.dtype}")
+    if rows.size and not -length <= rows.min() <= rows.max() < length:
+        raise IndexError(f"indices from {rows.min()} to {rows.max()} do not fit {length} examples")
+    return np.where(rows < 0, rows + length, rows).astype(np.int64, copy=False)
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
+
+
+def wrapped_by(dataset: Any) -> list[Any]:
+    """The datasets directly inside a `Subset` or a `ConcatDataset`. Any other dataset has none."""
+    if isinstance(dataset, ConcatDataset):
+        return list(dataset.datasets)
+    return [dataset.dataset] if isinstance(dataset, Subset) else []
+
+
+def walk(dataset: Any, children: Callable[[Any], Any] = wrapped_by, parents: tuple[int, ...] = ()) -> Iterator[Any]:
+    """A dataset and every dataset inside it, outermost first. A reference back to a parent is not followed."""
+    yield dataset
+    for child in children(dataset):
+        if id(child) not in parents:
+            yield from walk(child, children, (*parents, id(dataset)))
+
+
+class Unwrapped:
+    """The dataset, `base`, below a chain of `Subset`s and other wrappers, each of which `is_wrapper` accepts."""
+
+    def __init__(
+        self, dataset: Any, is_wrapper: Callable[[Any], bool], children: Callable[[Any], Any] = wrapped_by
+    ) -> None:
+        *self._wrappers, self.base = walk(dataset, lambda each: children(each) if is_wrapper(each) else [])
+
+    def rows(self, rows: Rows | None = None) -> Any:
+        """Map rows of the outermost dataset to rows of `base`. None stands for all rows, in and out."""
+        for indices in self._indices:
+            rows = indices if rows is None else indices[rows]
+        return rows
+
+    @functools.cached_property
+    def _indices(self) -> list[Rows]:
+        subsets = [wrapper for wrapper in self._wrappers if isinstance(wrapper, Subset)]
+        lengths = [length_of(subset.dataset) for subset in subsets]
+        return [
+            as_rows(each.indices, sys.maxsize if n is None else n) for each, n in zip(subsets, lengths, strict=True)
+        ]

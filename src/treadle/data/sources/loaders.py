@@ -1,0 +1,103 @@
+"""The sources for torch's DataLoader and for Treadle's Loader."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import BatchSampler, default_collate
+
+from treadle.core.batch import count_examples
+from treadle.data.encoding import Encoding, encoding_of
+from treadle.data.fetching.fetcher import Batches, Counted
+from treadle.data.fingerprint import fingerprint, sampler_fingerprint
+from treadle.data.loader import Loader, counted_epoch, pipeline_of, why_no_batches
+from treadle.data.protocol import length_of
+from treadle.data.readers.order import samplers_of
+from treadle.data.sources.source import BatchSource
+from treadle.distributed.communicator import ALL, Share
+
+
+class _DatasetSource(BatchSource):
+    """What the two kinds of loader have in common: a dataset, and samplers."""
+
+    @property
+    def samplers(self) -> list[Any]:
+        return samplers_of(self.data)
+
+    @functools.cached_property
+    def encoding(self) -> Encoding | None:
+        return encoding_of(self.data.dataset)
+
+    def why_empty(self) -> str:
+        return why_no_batches(self.data, self.name)
+
+
+class DataLoaderSource(_DatasetSource):
+    """A DataLoader, which resumes as any iterable does."""
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "loader": "DataLoader",
+            "batch_size": getattr(self.data.batch_sampler, "batch_size", None),
+            "drop_last": self.data.drop_last,
+            "order": ", ".join(map(sampler_fingerprint, self.samplers)),
+            **fingerprint(self.data.dataset),
+        }
+
+    def _batch_counter(self) -> Callable[[int, Any], int]:
+        """Count from the DataLoader's arguments where they settle it, or else from the batch's contents."""
+        sampler = self.data.batch_sampler
+        if self.data.in_order and type(sampler) is BatchSampler and (total := length_of(sampler.sampler)) is not None:
+            return lambda number, _: min(sampler.batch_size, total - number * sampler.batch_size)
+        lists_are_fields = self.data.collate_fn is default_collate
+        return lambda _, batch: count_examples(tuple(batch) if lists_are_fields and type(batch) is list else batch)
+
+
+class LoaderSource(_DatasetSource):
+    """A Loader, which jumps straight to any position. It has state to save only if its dataset is iterable."""
+
+    def __init__(self, data: Loader, name: str, share: Share = ALL, *, may_be_empty: bool = False) -> None:
+        super().__init__(data, name, share, may_be_empty=may_be_empty)
+        self._reader = pipeline_of(data).reader
+        self._stateful = None if self._reader.state_dict() is None else self._reader
+        self._generators = []  # the Loader seeds its samplers' generators for each epoch
+
+    @property
+    def survives_failure(self) -> bool:
+        return self._reader.can_rewind or not self._reader.keeps_position
+
+    def seed_or(self, default: int) -> int:
+        return int(self.data.seed)
+
+    def take(self, count: int) -> tuple[list[Counted], bool]:
+        if not self._reader.can_rewind:
+            return super().take(count)
+        before = self.state_dict()
+        try:
+            return super().take(count)
+        except Exception:
+            self._loaded_state = before
+            raise
+
+    def counted(self) -> Iterator[Counted]:
+        return counted_epoch(self.data)
+
+    def describe(self) -> dict[str, Any]:
+        pipeline = pipeline_of(self.data)
+        return {
+            "loader": "Loader",
+            "batch_size": getattr(self.data.batch_sampler, "batch_size", self.data.batch_size),
+            "drop_last": self.data.drop_last,
+            "shuffle": pipeline.order.shuffle,
+            "seed": self.data.seed if pipeline.seed_is_given else None,
+            "order": ", ".join(map(sampler_fingerprint, self.samplers)) or None,
+            **fingerprint(self.data.dataset),
+        }
+
+    def _read(self, seed: int, epoch: int, start: int, ahead: int, pin: bool) -> Batches:
+        state, self._loaded_state = self._loaded_state, None
+        if state is not None and "own" in state:
+            self._reader.load_state_dict(state["own"])
+        length, batches = pipeline_of(self.data).read(seed, epoch, start, ahead=ahead, pin=pin, share=self.share)
+        self.length = self.length if length is None else length
+        return batches
