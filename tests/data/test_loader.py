@@ -118,10 +118,10 @@ def test_a_sampler_with_its_own_generator_is_a_function_of_the_epoch():
 def test_persistent_workers_persist_and_their_dataset_hears_of_each_epoch():
     with Loader(Subset(Epochs(), range(4)), 2, num_workers=2, persistent_workers=True) as loader:
         epochs = [list(loader) for _ in range(3)]
-        twin = copy.deepcopy(loader)
+        clone = copy.deepcopy(loader)
     assert [[batch[0].tolist() for batch in epoch] for epoch in epochs] == [[[k, k], [k, k]] for k in range(3)]
     assert len({int(batch[1][0]) for epoch in epochs for batch in epoch} - {os.getpid()}) == 2
-    assert twin.state_dict()["epoch"] == 3
+    assert clone.state_dict()["epoch"] == 3
     assert not workers_alive()
 
 

@@ -143,3 +143,8 @@ def copy_data_loader(loader: Any, **changes: Any) -> Any:
     clone = copy.copy(loader)
     vars(clone).update(changes, _iterator=None)
     return clone
+
+
+def end_persistent_workers(loader: Any) -> None:
+    """Drop the iterator that keeps a `DataLoader`'s persistent workers alive."""
+    loader._iterator = None

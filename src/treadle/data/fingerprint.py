@@ -67,7 +67,7 @@ def _sampled_rows(array: Any) -> list[bytes]:
 
 
 def _arrays_in(dataset: Any) -> dict[str, bytes]:
-    """Sampled rows of each array attribute that has a row for each example. Constant ones may be caches: left out."""
+    """Sampled rows of each attribute that has a row for each example, unless it is constant like an empty cache."""
     found, length = {}, length_of(dataset)
     for name, value in getattr(dataset, "__dict__", {}).items():
         is_array = type(value) in (Tensor, np.ndarray) or (type(value) in (list, range) and name == "indices")

@@ -126,7 +126,7 @@ class Weighted(Sampler[int]):
 
 
 def draw_weighted(sampler: Weighted) -> Rows:
-    """One epoch of a `Weighted` as an array, which takes a fifth of the memory of a list."""
+    """One epoch of a `Weighted` as an array, which takes far less memory than a list."""
     random = _random()
     weights = sampler.weights / sampler.weights.max()
     if sampler.replacement:

@@ -62,7 +62,7 @@ def check(job: Job, *, ignore: Collection[str] = (), seconds: float = 30, quiet:
     with trial_of(job, "check") as trial, torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Using a target size")  # torch's own, for shape-broadcast
         config = trial.config
-        train, *valids = (Sample(feed, seconds / 15) for feed in (config.train, *config.valid.values()))
+        train, *valids = (Sample(source, seconds / 15) for source in (config.train, *config.valid.values()))
         for finding in (
             *loader_findings(config.train, config.valid.values(), trial.model),
             *(each for _ in trial.phases() for each in _schedule_findings(trial)),

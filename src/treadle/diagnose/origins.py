@@ -70,7 +70,9 @@ def _rows(sample: Sample, dataset: Unwrapped) -> Collection[int]:
         )
     except (TypeError, IndexError, ValueError):
         return ()
-    return sample.keys if rows is None else set(rows.tolist()) if rows.ndim == 1 else ()
+    if rows is None:
+        return sample.keys
+    return set(rows.tolist()) if rows.ndim == 1 else ()
 
 
 def _held(dataset: Any) -> dict[Any, Any]:

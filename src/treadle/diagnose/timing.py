@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from treadle.core.errors import DataError
-from treadle.core.torch_compat import copy_data_loader
+from treadle.core.torch_compat import copy_data_loader, end_persistent_workers
 from treadle.data.fetching.fetcher import Batches, Counted, is_something
 from treadle.data.loader import Loader, pipeline_of
 from treadle.data.sources.clone import arguments_of, can_clone, clone_loader, relies_on_workers, workers_of
@@ -106,23 +106,23 @@ def pace_of(data: Any, stepping: Stepping | None, seconds: float) -> Pace:
 
     Each worker's first batch of an epoch is start-up. Workers deliver in rounds, so whole rounds are timed.
     """
-    feed, workers, starts = source_for(data, "train"), workers_of(data), list[float]()
+    source, workers, starts = source_for(data, "train"), workers_of(data), list[float]()
     size = 1 if stepping is None else stepping.trial.state.accumulate
     pin = stepping is not None and stepping.trial.device.type == "cuda"
-    is_short = feed.length is not None and feed.length < 2 * workers + 2  # so that start-up cannot be told apart
+    is_short = source.length is not None and source.length < 2 * workers + 2  # so that start-up cannot be told apart
     count, leading, examples, spent, waited, a_round = 0, 0, 0, 0.0, 0.0, max(workers, size)
-    with contextlib.closing(feed), closing_workers(data):
+    with contextlib.closing(source), closing_workers(data):
         while count < _FEWEST or spent + sum(starts[1:]) < seconds:
             asked, taken = clock(), 0
-            feed.open(feed.seed_or(0), len(starts), ahead=size, pin=pin)
+            source.open(source.seed_or(0), len(starts), ahead=size, pin=pin)
             starts.append(0.0)
-            while feed.is_open and (spent < seconds or count < _FEWEST * a_round or count % a_round):
-                window, _ = feed.take(1)
+            while source.is_open and (spent < seconds or count < _FEWEST * a_round or count % a_round):
+                window, _ = source.take(1)
                 wait, taken = clock() - asked, taken + len(window)
                 if stepping is not None and window and is_something(window[0]):
                     stepping(window[0])
                 used, asked = clock() - asked, clock()
-                if workers and not is_short and (taken <= workers or not feed.is_open):
+                if workers and not is_short and (taken <= workers or not source.is_open):
                     starts[-1] += used  # the last has the workers' ending in it
                     leading += len(window)
                 else:
@@ -130,7 +130,7 @@ def pace_of(data: Any, stepping: Stepping | None, seconds: float) -> Pace:
                     spent, waited = spent + used, waited + wait
             is_short = is_short or not count
         asked = clock()
-        feed.close()
+        source.close()
         starts[-1] += clock() - asked
         began = clock()
         if stepping is not None:
@@ -259,12 +259,12 @@ def _load_parts_here(data: Any, seconds: float) -> tuple[dict[str, float], float
 
 def endless(data: Any) -> Batches:
     """Batches, epoch after epoch."""
-    feed = source_for(data, "train")
-    with contextlib.closing(feed), closing_workers(data):
+    source = source_for(data, "train")
+    with contextlib.closing(source), closing_workers(data):
         for epoch in itertools.count():
-            feed.open(feed.seed_or(0), epoch)
-            while feed.is_open:
-                yield from filter(is_something, feed.take(1)[0])
+            source.open(source.seed_or(0), epoch)
+            while source.is_open:
+                yield from filter(is_something, source.take(1)[0])
 
 
 def like(data: Any, **changes: Any) -> Any:
@@ -274,9 +274,9 @@ def like(data: Any, **changes: Any) -> Any:
     if not isinstance(data, DataLoader):
         return data
     stock = copy_data_loader(data, **changes)
-    stock.prefetch_factor = (stock.prefetch_factor or 2) if stock.num_workers else None
-    vars(stock)["persistent_workers"] = stock.persistent_workers and stock.num_workers > 0
-    return stock
+    if stock.num_workers:
+        return copy_data_loader(stock, prefetch_factor=stock.prefetch_factor or 2)
+    return copy_data_loader(stock, prefetch_factor=None, persistent_workers=False)
 
 
 @contextlib.contextmanager
@@ -287,4 +287,4 @@ def closing_workers(data: Any) -> Iterator[None]:
         if isinstance(data, Loader):
             data.close()
         elif isinstance(data, DataLoader):
-            data._iterator = None
+            end_persistent_workers(data)

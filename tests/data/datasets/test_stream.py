@@ -74,12 +74,12 @@ def test_workers_share_the_shards():
 
 
 @pytest.mark.parametrize("size", [1, 4, 250])
-def test_an_endless_stream_gives_full_batches_and_all_of_one_lap_before_the_next(size):
+def test_an_endless_stream_gives_full_batches_and_all_of_one_cycle_before_the_next(size):
     batches = list(itertools.islice(loader_for(size, endless=True), -(-3 * len(NAMES) // size)))
     assert {len(batch) for batch in batches} == {size}
-    laps = [names(batches)[k * len(NAMES) :][: len(NAMES)] for k in range(3)]
-    assert [sorted(lap) for lap in laps] == [sorted(NAMES)] * 3
-    assert laps[0] != laps[1]
+    cycles = [names(batches)[k * len(NAMES) :][: len(NAMES)] for k in range(3)]
+    assert [sorted(cycle) for cycle in cycles] == [sorted(NAMES)] * 3
+    assert cycles[0] != cycles[1]
 
 
 @pytest.mark.parametrize("endless", [False, True])

@@ -65,11 +65,8 @@ class Order:
     def _rows(self, seed: int, epoch: int) -> Any:
         if not self.shuffle:
             return range(len(self.dataset))
-        return (
-            numpy_generator(derive(seed, RngStream.ORDER, epoch)[0])
-            .permutation(len(self.dataset))
-            .astype(np.int64, copy=False)
-        )
+        random = numpy_generator(derive(seed, RngStream.ORDER, epoch)[0])
+        return random.permutation(len(self.dataset)).astype(np.int64, copy=False)
 
     def keys(self, seed: int) -> Iterator[Any]:
         """The key of each example of epoch 0, in the order in which they are read."""

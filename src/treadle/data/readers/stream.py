@@ -70,7 +70,7 @@ class StreamReader(Reader):
 
     def read(self, order: Order, manager: WorkerManager, seed: int, epoch: int, start: int) -> Epoch:
         lanes = order.dataset.lanes
-        is_at_start = self._position.batches == start > 0 and len(self._position.cursors) == lanes
+        is_at_start = start > 0 and self._position.batches == start and len(self._position.cursors) == lanes
         if not (self._is_resuming and is_at_start):
             self._position = StreamPosition([Cursor()] * lanes)
         self._is_resuming = False

@@ -8,8 +8,17 @@ from treadle.core.torch_compat import is_plain_shuffle
 from treadle.data.loader import Loader, pipeline_of
 
 _COMMON_ARGUMENTS = (
-    *("dataset", "batch_size", "drop_last", "collate_fn", "pin_memory", "num_workers", "timeout"),
-    *("worker_init_fn", "multiprocessing_context", "prefetch_factor", "persistent_workers"),
+    "dataset",
+    "batch_size",
+    "drop_last",
+    "collate_fn",
+    "pin_memory",
+    "num_workers",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
 )
 
 
