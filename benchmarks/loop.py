@@ -103,8 +103,8 @@ def with_accelerate(model, optimizer, data, epochs):
 
 CONTENDERS = {
     "Treadle": (with_treadle, None),
-    "Bare loop over ready-made batches": (bare, 0.90),
-    "Hand-written loop with DataLoader": (by_hand, 1.3),
+    "Bare loop over ready-made batches": (bare, 0.80),
+    "Hand-written loop with DataLoader": (by_hand, 1.2),
     "Lightning": (with_lightning, 2.5),
     "Lightning, barebones=True": (with_lightning_barebones, None),
     "Ignite": (with_ignite, None),

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 # Tensors
 
@@ -83,6 +84,14 @@ def is_compiled(function: Any) -> bool:
 def mark_as_stepped(optimizer: Any) -> None:
     """Keep a scheduler from warning that it is stepped before its optimizer, as it would after a resume."""
     optimizer._opt_called = True
+
+
+def is_plain_optimizer(optimizer: Any) -> bool:
+    """Whether its `step` runs torch's own code and no other: no subclass, no patch and no hook."""
+    if not type(optimizer).__module__.startswith("torch.optim.") or "step" in vars(optimizer):
+        return False
+    has_global_hooks = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    return not (has_global_hooks or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def inner_schedulers(scheduler: Any) -> list[Any]:

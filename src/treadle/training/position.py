@@ -29,7 +29,7 @@ class Position:
             self.idle = 0
         elif result.skip is not Skip.NO_BATCHES:
             self.idle += 1
-        if result.dropped_for is not None:
+        if result.dropped_for:
             self.skipped += 1
         if result.window.ends_epoch:
             self.epoch += 1

@@ -14,7 +14,7 @@ class WatchSkips:
 
     def after_step(self, result: StepResult) -> None:
         position = self._position
-        if result.skip not in (None, Skip.NO_BATCHES):
+        if result.skip and result.skip is not Skip.NO_BATCHES:
             self._last_skip = result.skip
             if position.idle >= MOST_IDLE:
                 raise self._stuck()

@@ -24,6 +24,11 @@ class StopRequests:
     def is_stopping(self) -> bool:
         return bool(self._flags()[_STOP])
 
+    def any_to_stop(self) -> bool:
+        """Whether `stop` has been called, or a signal has come."""
+        flags = self._flags()
+        return bool(flags[_STOP] or flags[_SIGNAL])
+
     @property
     def signal(self) -> int | None:
         """The number of the signal that has come to any rank."""

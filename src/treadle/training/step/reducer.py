@@ -59,5 +59,7 @@ class GradientReducer:
 
     def _estimate_count(self, batch: Batch, count: float) -> float:
         """Assume that the batches to come have the same count for each example as this one."""
-        sizes = [size for number, size in self._sizes.items() if number >= batch.number]
-        return count if len(sizes) == 1 else count / sizes[0] * sum(sizes)
+        if batch.number == max(self._sizes):
+            return count
+        remaining = sum(size for number, size in self._sizes.items() if number >= batch.number)
+        return count / self._sizes[batch.number] * remaining

@@ -4,9 +4,10 @@ import math
 
 from torch import Tensor, nn
 
+from treadle.core import torch_compat
 from treadle.core.errors import ConfigError
 from treadle.core.seeds import RngStream, reseed
-from treadle.data.sources.windows import Batch, Window
+from treadle.data.sources.windows import Batch, Window, WindowInfo
 from treadle.training.step.ema import WeightAverage
 from treadle.training.step.forward import ForwardPass, Output
 from treadle.training.step.nonfinite import NonFiniteGuard, loss_error
@@ -78,8 +79,7 @@ class TrainStep:
         """Unscale, check and clip the gradients, and then step the optimizer, the scheduler and the weight average."""
         if skip := result.skip or self._unscale_check_and_clip():
             return self._skip(result, skip)
-        if result.window.seed is not None:
-            reseed(result.window.seed, RngStream.UPDATE, result.window.step, self.phase.index)
+        self._seed_update(result.window)
         self.phase.note_learning_rate()
         if self.scaler is None:
             self.optimizer.step()
@@ -91,6 +91,12 @@ class TrainStep:
         if self.average is not None:
             self.average.update()
         return result
+
+    def _seed_update(self, window: WindowInfo) -> None:
+        """Seed any draws of the optimizer and the scheduler. Torch's own optimizers make none."""
+        may_draw = self.phase.schedule is not None or not torch_compat.is_plain_optimizer(self.optimizer)
+        if may_draw and window.seed is not None:
+            reseed(window.seed, RngStream.UPDATE, window.step, self.phase.index)
 
     def _scaled(self, loss: Tensor) -> Tensor:
         return loss if self.scaler is None else self.scaler.scale(loss)
