@@ -13,6 +13,7 @@ from treadle.data.encoding import check_agreement
 from treadle.data.sources.factory import source_for
 from treadle.data.sources.shard import shard_source
 from treadle.data.sources.source import BatchSource
+from treadle.data.sources.windows import WindowInfo
 from treadle.distributed.communicator import Communicator
 from treadle.runs.experiment import plain
 from treadle.training.evaluation.best import Best, unknown_monitor
@@ -79,6 +80,15 @@ class FitConfig:
         self.monitor = (best and best.monitor) or f"{next(iter(self.valid), 'valid_')}loss"
         self.train = shard_source(self.train, communicator)
         self.valid = {prefix: shard_source(source, communicator) for prefix, source in self.valid.items()}
+
+    def is_logged(self, window: WindowInfo) -> bool:
+        """Whether a log line will follow the window's step, as far as that can be known before it."""
+        if window.step % self.log_every == 0 or window.step == self.budget.steps:
+            return True
+        if self.validate_every is None:
+            return window.ends_epoch
+        ends_run = window.ends_epoch and window.epoch + 1 == self.budget.epochs
+        return ends_run or window.step % self.validate_every == 0
 
 
 def _validation_sources(valid: Any) -> dict[str, BatchSource]:

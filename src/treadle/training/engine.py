@@ -113,6 +113,7 @@ class Engine:
                 reducer=self._reducer(phase),
                 average=None if state.has_phases else state.average,
                 guard=run.guard if state.skips_nonfinite else None,
+                is_logged=run.config.is_logged,
             )
             for phase in state.phases
         }

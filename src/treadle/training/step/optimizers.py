@@ -141,13 +141,17 @@ def _foreign_parameters(optimizer: Optimizer, modules: Collection[nn.Module]) ->
 def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
     """The norm of all gradients together."""
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    whole = [g.coalesce().values() if g.is_sparse else g for g in gradients if not is_sharded(g)]
+    whole = [_stored_values(gradient) for gradient in gradients if not is_sharded(gradient)]
     norm = nn.utils.get_total_norm(whole)
     if sharded := list(filter(is_sharded, gradients)):
         distributed: Any = nn.utils.get_total_norm(sharded)
         sharded_norm = distributed.full_tensor()
         return torch.hypot(sharded_norm, norm.to(sharded_norm))
     return norm
+
+
+def _stored_values(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout == torch.strided else tensor.to_sparse_coo().coalesce().values()
 
 
 def clip_gradients(parameters: list[Tensor], max_norm: float, norm: Tensor) -> None:

@@ -126,7 +126,8 @@ class PhasedStep:
         if self.average is not None:
             self.average.update()
         phase_skip = next((result.dropped_for for result in results if result.dropped_for), None)
-        return StepResult(window.info, metrics, phase_skip=phase_skip)
+        grad_norms = [norm for result in results for norm in result.grad_norms]
+        return StepResult(window.info, metrics, phase_skip=phase_skip, grad_norms=grad_norms)
 
     def _run(self, phase: PhaseState, window: Window) -> StepResult:
         with other_phases_frozen(phase, self.steps):

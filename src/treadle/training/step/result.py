@@ -97,6 +97,7 @@ class StepResult(NamedTuple):
     metrics: Sequence[BatchMetrics] = ()
     skip: Skip | None = None  # None if the weights were updated
     phase_skip: Skip | None = None  # why one phase made no update, though another did
+    grad_norms: Sequence[tuple[str, Tensor]] = ()  # before clipping, with the phase's name, where one was taken
 
     @classmethod
     def without_batches(cls, window: WindowInfo) -> "StepResult":

@@ -1,6 +1,7 @@
 """One training step: `zero_grad`, forward, `backward`, `optimizer.step()`. Weights change nowhere else."""
 
 import math
+from collections.abc import Callable
 
 from torch import Tensor, nn
 
@@ -25,6 +26,7 @@ class TrainStep:
         forward: A wrapper round the phase's forward pass, to watch it.
         reducer: By default the one for a single process.
         guard: With one, a step that meets a NaN or an infinity is undone and skipped. Without, it is an error.
+        is_logged: Whether a log line will follow a window's step. Only then is the gradient's norm worth its cost.
     """
 
     def __init__(
@@ -36,12 +38,14 @@ class TrainStep:
         reducer: GradientReducer | None = None,
         average: WeightAverage | None = None,
         guard: NonFiniteGuard | None = None,
+        is_logged: Callable[[WindowInfo], bool] = lambda window: False,
     ) -> None:
         self.model, self.phase = model, phase
         self.optimizer, self.scaler = phase.optimizer, phase.scaler
         self.forward = forward or phase.forward
         self.reducer = reducer or GradientReducer(phase)
         self.average, self.guard = average, guard
+        self._is_logged = is_logged
         self._may_skip = guard is not None or phase.scaler is not None
 
     def __call__(self, window: Window) -> StepResult:
@@ -77,8 +81,10 @@ class TrainStep:
 
     def apply_gradients(self, result: StepResult) -> StepResult:
         """Unscale, check and clip the gradients, and then step the optimizer, the scheduler and the weight average."""
-        if skip := result.skip or self._unscale_check_and_clip():
-            return self._skip(result, skip)
+        if result.skip is None:
+            result = self._unscale_check_and_clip(result)
+        if result.skip is not None:
+            return self._skip(result, result.skip)
         self._seed_update(result.window)
         self.phase.note_learning_rate()
         if self.scaler is None:
@@ -117,21 +123,22 @@ class TrainStep:
             return result
         return result._replace(skip=Skip.NON_FINITE if count else Skip.ZERO_COUNT)
 
-    def _unscale_check_and_clip(self) -> Skip | None:
+    def _unscale_check_and_clip(self, result: StepResult) -> StepResult:
+        """Returns `result` with the norm before clipping, if that was taken, or with a reason to skip the update."""
         if self.scaler is not None:
             self.scaler.unscale_(self.optimizer)
-        if not self._may_skip and self.phase.clip_norm is None:
-            return None
+        if not self._may_skip and self.phase.clip_norm is None and not self._is_logged(result.window):
+            return result
         parameters = parameters_of(self.optimizer)
         norm = gradient_norm(parameters)
         if self._may_skip and not math.isfinite(norm):
             if self.scaler is None:
-                return Skip.NON_FINITE
+                return result._replace(skip=Skip.NON_FINITE)
             self.scaler.update()
-            return Skip.OVERFLOW
+            return result._replace(skip=Skip.OVERFLOW)
         if self.phase.clip_norm is not None:
             clip_gradients(parameters, self.phase.clip_norm, norm)
-        return None
+        return result._replace(grad_norms=[(self.phase.name, norm)])
 
     def _skip(self, result: StepResult, reason: Skip) -> StepResult:
         self.optimizer.zero_grad()
