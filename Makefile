@@ -1,8 +1,9 @@
-# Each target does its own set-up, in .venv.
+# Each target does its own set-up, in .venv. The conformance suite has a newer torch, in .venv-libraries.
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/pytest -q -n 4 --dist loadgroup
+LIBRARIES := .venv-libraries
 FASHION := /usr/share/datasets/fashion-mnist
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
@@ -11,7 +12,7 @@ debian = @if ($(2)) >/dev/null; then :; \
 	elif command -v apt-get >/dev/null; then $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends $(1); \
 	else echo "Without $(1), the tests that need it are skipped."; fi
 
-.PHONY: demo test test-slow test-all lint format check-install bench fashion-mnist fortunes browser
+.PHONY: demo test test-slow test-all test-conformance lint format check-install bench fashion-mnist fortunes browser
 
 demo: .venv/.demo
 	$(BIN)/treadle demo
@@ -20,11 +21,14 @@ demo: .venv/.demo
 test: .venv/.dev
 	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow"
 
-test-slow: .venv/.dev fashion-mnist fortunes browser
+test-slow: .venv/.dev fashion-mnist fortunes browser test-conformance
 	$(PYTEST) -m slow
 
-test-all: .venv/.dev fashion-mnist fortunes browser
+test-all: .venv/.dev fashion-mnist fortunes browser test-conformance
 	$(PYTEST)
+
+test-conformance: $(LIBRARIES)/.ready fashion-mnist fortunes
+	$(LIBRARIES)/bin/pytest -q -n 2 tests/conformance
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -73,4 +77,10 @@ $(BIN)/python:
 
 .venv/.bench: benchmarks/requirements.txt .venv/.dev
 	$(PIP) -r benchmarks/requirements.txt
+	touch $@
+
+# The tests import a small part of these packages, so compiling all of them would only cost time.
+$(LIBRARIES)/.ready: pyproject.toml requirements-libraries.txt
+	$(PYTHON) -m venv $(LIBRARIES)
+	$(LIBRARIES)/bin/python -m pip install --quiet --no-compile -r requirements-libraries.txt
 	touch $@
