@@ -1,12 +1,12 @@
 """Tensors that FSDP has spread over the ranks. Nothing here imports it for a program that does not use it."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from treadle.core import torch_compat
+from treadle.core.batch import map_tensors
 from treadle.core.tensors import tied_key
 
 
@@ -40,7 +40,9 @@ def gathered(state: Any, *, keep: bool = True, copies: set[int] | None = None) -
     """
     wholes: dict[object, Tensor | None] = {}
 
-    def whole(tensor: Any) -> Tensor | None:
+    def whole(tensor: Any) -> Any:
+        if not is_sharded(tensor):
+            return tensor
         key = tied_key(local(tensor)), tensor.shape  # tied weights stay tied
         if key not in wholes:
             full = tensor.detach().full_tensor()
@@ -49,7 +51,7 @@ def gathered(state: Any, *, keep: bool = True, copies: set[int] | None = None) -
                 copies.add(copy.data_ptr())
         return wholes[key]
 
-    return _mapped(whole, state) if "torch.distributed.tensor" in sys.modules else state
+    return map_tensors(whole, state) if "torch.distributed.tensor" in sys.modules else state
 
 
 def sharded_like(live: Any, saved: Any) -> Any:
@@ -59,15 +61,3 @@ def sharded_like(live: Any, saved: Any) -> Any:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(saved.clone(), live.device_mesh, live.placements, src_data_rank=None)
-
-
-def _mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        copied = value.copy()
-        for key, part in value.items():
-            copied[key] = _mapped(function, part)
-        torch_compat.set_module_versions(copied, torch_compat.module_versions(value))
-        return copied
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(function, part) for part in value)
-    return function(value) if is_sharded(value) else value
