@@ -70,7 +70,8 @@ def leaves_of(batch: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, batch
     else:
         for key, part in fields.items():
-            yield from leaves_of(part, f"{name}[{key!r}]")
+            is_attribute = isinstance(key, str) and not isinstance(batch, Mapping)
+            yield from leaves_of(part, f"{name}.{key}" if is_attribute else f"{name}[{key!r}]")
 
 
 def has_rows(batch: Any, count: int) -> bool:

@@ -78,6 +78,26 @@ def is_compiled(function: Any) -> bool:
     return COMPILED_CHILD in function._modules or compiled_in_place or is_compiled(function.forward)
 
 
+def scripted_class(module: nn.Module) -> str:
+    """The full name of the class that `torch.jit.script` made a module from, or "" for any other module."""
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    return str(module._c.qualified_name).removeprefix("__torch__.") if is_scripted else ""  # type: ignore[union-attr]
+
+
+# Autograd
+
+
+def saved_by_nll_loss(node: Any) -> tuple[Tensor, int, bool] | None:
+    """The targets and `ignore_index` of an `nll_loss` in a graph, and whether it takes their mean.
+
+    It is None under gradient checkpointing, where reading the targets would run the forward pass again.
+    """
+    if node._raw_saved_target.unpack_hook is not None:
+        return None
+    ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # it may come without its sign
+    return node._saved_target, ignored, node._saved_reduction == 1
+
+
 # Optimizers and schedulers
 
 

@@ -71,6 +71,8 @@ def classified(forward: Forward, output: Output, examples: int) -> list[Tensor] 
     if not (type(preds) is type(targets) is Tensor and preds.is_floating_point() and preds.ndim and targets.ndim):
         return None
     known = forward.loss if isinstance(forward, LossForward) else None
+    if known is not None and known.takes_features:
+        return None
     if known is not None and known.takes_logits and preds.numel() == targets.numel() == len(targets):
         preds, targets = F.pad(preds.reshape(-1, 1), (1, 0)), targets.reshape(-1).round().long()
     if (
@@ -117,7 +119,7 @@ def each_example(forward: Forward, model: nn.Module, batch: Batch) -> dict[str, 
     elif isinstance(forward, LossForward) and has_rows(pair, examples):
         with forward.autocast():
             pairs = [_example(pair, row) for row in range(examples)]
-            losses = [_loss_of(Output(forward.function(*each)), forward.loss.count(each[1], 1)) for each in pairs]
+            losses = [_loss_of(Output(forward.function(*each)), forward.loss.count(*each, 1)) for each in pairs]
     elif has_rows(batch.data, examples) and not sharded_parts(model):  # FSDP's ranks must make equally many passes
         singles = (Batch(_example(batch.data, row), 1).to(forward.device) for row in range(examples))
         losses = [_loss_of(*forward(model, single)) for single in singles]

@@ -13,6 +13,7 @@ from treadle.core.seeds import preserved_generators
 from treadle.data.sources.windows import Batch
 from treadle.distributed.sharding import sharded_parts
 from treadle.training.config import FitConfig
+from treadle.training.mistakes.counts import CountWatcher
 from treadle.training.mistakes.finding import Finding, some, warn_of
 from treadle.training.mistakes.loaders import loader_findings
 from treadle.training.mistakes.loss_calls import Listener, LossCall
@@ -175,17 +176,24 @@ def _is_plain(function: Any) -> bool:
 
 
 class InspectFirstBatch:
-    """Wraps a forward pass. Its first call is inspected, and later ones go straight through."""
+    """Wraps a forward pass. Its first call is inspected, some more may be watched, and the rest go straight on."""
 
     def __init__(self, forward: Forward, state: TrainState, config: FitConfig, length: RunLength) -> None:
         self._forward, self._state, self._config, self._length = forward, state, config, length
-        self._is_done = False
+        self._counts = CountWatcher(forward, length.window_size)
+        self._is_first, self._is_done = True, False
 
     def __call__(self, model: nn.Module, batch: Batch) -> tuple[Output, float]:
-        return self._forward(model, batch) if self._is_done else self._inspected(model, batch)
+        if self._is_done:
+            return self._forward(model, batch)
+        output, count = self._inspected(model, batch) if self._is_first else self._forward(model, batch)
+        if finding := self._counts.look(output, batch):
+            warn_of([finding])
+        self._is_done = self._counts.is_done
+        return output, count
 
     def _inspected(self, model: nn.Module, batch: Batch) -> tuple[Output, float]:
-        self._is_done = True
+        self._is_first = False
         with preserved_generators():  # looking ahead in a schedule runs the user's code, and this batch is seeded
             self._warn_of_settings()
         findings: list[Finding] = []

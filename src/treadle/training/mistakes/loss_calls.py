@@ -40,7 +40,8 @@ class Listener(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_compiling():
-            with contextlib.suppress(RuntimeError):  # values cannot be read under vmap
+            # Values cannot be read under vmap. Gradient checkpointing would miss any tensor that looking had saved.
+            with contextlib.suppress(RuntimeError), torch.no_grad():
                 for finding in self._findings(func, args, kwargs or {}):
                     self.found(finding)
         return func(*args, **kwargs or {})

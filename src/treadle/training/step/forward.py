@@ -132,7 +132,7 @@ class LossForward(Forward):
         inputs, targets = batch.data
         preds = model(inputs)
         loss = _checked_loss(self.function(preds, targets))
-        return Output(loss, None, preds, targets), self.loss.count(batch.loaded[1], batch.examples)
+        return Output(loss, None, preds, targets), self.loss.count(preds, batch.loaded[1], batch.examples)
 
 
 def forward_for(
