@@ -133,7 +133,7 @@ def test_unequal_batches_are_as_one(name):
             make for make in (labels, probabilities, signs, label_lists) if accepts(loss_of(name, **options), make)
         ]
         assert kinds, options
-        is_sum = options["reduction"] == "sum" or "size_average" in options
+        is_sum = options["reduction"] == "sum" or ("size_average" in options and options["reduction"] == "mean")
         for make_targets in kinds:
             assert_as_one_batch(loss_of(name, **options), make_targets, is_sum=is_sum)
 

@@ -32,7 +32,8 @@ def bare_name(model: nn.Module, name: str) -> str:
     for part in name.split("."):
         if module is None or part != _wrapped_child(module):
             kept.append(part)
-        module = None if module is None else torch_compat.children_of(module).get(part)
+        children = {} if module is None else torch_compat.children_of(module)
+        module = children[part] if part in children else None  # noqa: SIM401, as a scripted module's have no `get`
     return ".".join(kept)
 
 

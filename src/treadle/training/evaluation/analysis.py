@@ -119,7 +119,7 @@ def each_example(forward: Forward, model: nn.Module, batch: Batch) -> dict[str, 
     elif isinstance(forward, LossForward) and has_rows(pair, examples):
         with forward.autocast():
             pairs = [_example(pair, row) for row in range(examples)]
-            losses = [_loss_of(Output(forward.function(*each)), forward.loss.count(*each, 1)) for each in pairs]
+            losses = [_loss_of(Output(forward.function(p, t)), forward.loss.count(p, t, 1)) for p, t in pairs]
     elif has_rows(batch.data, examples) and not sharded_parts(model):  # FSDP's ranks must make equally many passes
         singles = (Batch(_example(batch.data, row), 1).to(forward.device) for row in range(examples))
         losses = [_loss_of(*forward(model, single)) for single in singles]

@@ -163,4 +163,4 @@ def _token_fields(batch: Batch) -> list[tuple[str, Tensor]]:
         if type(leaf) is Tensor and leaf.dtype == torch.int64 and leaf.layout == torch.strided
         if leaf.ndim and not leaf.is_nested
     ]
-    return sorted(fields[::-1], key=lambda field: "label" not in field[0] and "target" not in field[0])
+    return sorted(fields, key=lambda field: "label" in field[0] or "target" in field[0])[::-1]

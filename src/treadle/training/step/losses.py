@@ -193,12 +193,13 @@ def _attributes_of(loss: Any) -> Mapping[str, Any]:
 
 
 def _reduction_in(settings: Mapping[str, Any]) -> str:
-    """The reduction of one of torch's losses. Its two older arguments overrule `reduction`."""
+    """The reduction of one of torch's losses. Its two older arguments overrule any but batchmean."""
+    reduction = str(settings.get("reduction", "mean"))
     averages, reduces = settings.get("size_average"), settings.get("reduce")
-    if averages is None and reduces is None:
-        return str(settings.get("reduction", "mean"))
     if reduces is False:
         return "none"
+    if reduction == "batchmean" or (averages is None and reduces is None):
+        return reduction
     return "sum" if averages is False else "mean"
 
 
