@@ -77,7 +77,7 @@ def leaves_of(batch: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 def has_rows(batch: Any, count: int) -> bool:
     """Whether a batch is all tensors, with a row for each of its `count` examples."""
     leaves = [leaf for _, leaf in leaves_of(batch)]
-    return bool(leaves) and all(isinstance(leaf, Tensor) and leaf.ndim and len(leaf) == count for leaf in leaves)
+    return bool(leaves) and all(isinstance(leaf, Tensor) and leaf.ndim and leaf.size(0) == count for leaf in leaves)
 
 
 def with_fields(batch: Any, fields: dict[Any, Any]) -> Any:
@@ -147,7 +147,7 @@ def _has_method(value: Any, name: str) -> bool:
 
 def _count(batch: Any) -> int | None:
     if isinstance(batch, Tensor | np.ndarray):
-        return len(batch) if batch.ndim else None
+        return _length(batch) if batch.ndim else None
     if isinstance(batch, PackedSequence):
         return int(batch.batch_sizes[0])
     if isinstance(batch, list | tuple) and _lists_examples(batch):
@@ -162,6 +162,10 @@ def _count(batch: Any) -> int | None:
     return None
 
 
+def _length(array: Tensor | np.ndarray[Any, Any]) -> int:
+    return array.size(0) if isinstance(array, Tensor) else len(array)  # `len` fails on a nested tensor
+
+
 def _lists_examples(items: Sequence[Any]) -> bool:
     """Whether a sequence holds examples, as opposed to fields such as `[inputs, targets]`."""
     if hasattr(items, "_fields"):
@@ -173,7 +177,12 @@ def _lists_examples(items: Sequence[Any]) -> bool:
     if all(isinstance(item, Tensor) for item in items):
         # Fields all have the same first dimension. So has a list of images of different sizes, where it is the
         # channels, so that case is told apart first.
-        alike = all(item.ndim == 3 and len(item) in (1, 3) and item.dtype == items[0].dtype for item in items)
-        images = alike and len(items) > 2 and len({item.shape for item in items}) > 1
-        return images or len({len(item) for item in items if item.ndim}) != 1
+        alike = all(item.ndim == 3 and item.size(0) in (1, 3) and item.dtype == items[0].dtype for item in items)
+        images = (
+            alike
+            and not any(item.is_nested for item in items)
+            and len(items) > 2
+            and len({item.shape for item in items}) > 1
+        )
+        return images or len({item.size(0) for item in items if item.ndim}) != 1
     return len(items) > 2 and len({type(item) for item in items}) == 1

@@ -38,6 +38,7 @@ class RngStream(enum.IntEnum):
 
 _KEY = struct.Struct("<5Q")
 _SEEDS = struct.Struct("<QQI")  # torch, random, NumPy: given one seed, torch and NumPy draw the same bits
+_INT64 = 2**63 - 1  # so that a tensor can hold `torch.initial_seed()`. The CPU's draws use only the low 32 bits
 
 _ACCELERATOR = torch.accelerator.current_accelerator()
 _BACKEND: Any = _ACCELERATOR and torch.get_device_module(_ACCELERATOR)  # such as torch.cuda, or None
@@ -60,7 +61,7 @@ def numpy_generator(seed: int) -> np.random.RandomState:
 def reseed(seed: int, stream: RngStream, a: int = 0, b: int = 0, c: int = 0) -> None:
     """Set the global generators from a key, in a few microseconds; `torch.manual_seed` takes hundreds."""
     for_torch, for_python, for_numpy = derive(seed, stream, a, b, c)
-    torch.default_generator.manual_seed(for_torch)
+    torch.default_generator.manual_seed(for_torch & _INT64)
     random.seed(for_python)
     np.random.seed(for_numpy)
     if _accelerator_is_started():

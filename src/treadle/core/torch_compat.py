@@ -155,6 +155,13 @@ def set_worker_info(info: Any) -> None:
     torch.utils.data._utils.worker._worker_info = info
 
 
+def report_initial_seed(seed: int) -> None:
+    """Make `torch.initial_seed()` return `seed`, without changing what the generator draws next."""
+    state = torch.default_generator.get_state()
+    state[:8].view(torch.int64)[0] = seed  # the state begins with the seed, which is kept only to be reported
+    torch.default_generator.set_state(state)
+
+
 def replace_tensor_collation(stack: Callable[..., Tensor]) -> None:
     """Make `default_collate` stack tensors with `stack` in this process, unless the user has registered a function."""
     collate = torch.utils.data._utils.collate

@@ -253,6 +253,8 @@ def _mismatch(column: Sequence[Any], position: int, path: Path) -> Mismatch:
 
 
 def _kind(item: Any) -> str:
+    if isinstance(item, Tensor) and item.is_nested:  # which has no one shape
+        return "a nested tensor"
     if isinstance(item, Tensor | np.ndarray):
         return f"shape {tuple(item.shape)}"
     if isinstance(item, list | tuple):

@@ -15,7 +15,7 @@ from torch.utils.data import Subset, TensorDataset
 from treadle.core.batch import leaves_of
 from treadle.data.compact import Compact
 from treadle.data.encoding import encoding_of
-from treadle.data.protocol import ask, is_hugging_face, length_of, walk, wrapped_by
+from treadle.data.protocol import MOST_LISTED, ask, is_hugging_face, length_of, walk, wrapped_by
 
 _FILE_LISTS = ("samples", "paths", "files")
 _SAMPLED_ROWS, _SAMPLED_VALUES = 64, 64
@@ -89,6 +89,10 @@ def _stride(values: int) -> int:
 
 
 def _index_bytes(indices: Any) -> bytes:
+    if type(indices) is range:
+        if len(indices) > MOST_LISTED:
+            return repr(indices).encode()
+        indices = np.arange(indices.start, indices.stop, indices.step)
     try:
         return np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices, dtype="<i8").tobytes()
     except (TypeError, ValueError):  # keys that are no numbers, or batches of several sizes

@@ -1,14 +1,16 @@
 """The Loader: `DataLoader`'s arguments, with every batch a function of `(seed, epoch, number)`."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from operator import attrgetter
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
+from torch.utils.data.graph_settings import apply_shuffle_settings
 
 from treadle.core.batch import pinned
 from treadle.core.errors import ConfigError, DataError, ResumeError, real_number, whole_number
@@ -16,6 +18,7 @@ from treadle.core.seeds import checked_seed, draw_seed, preserved_generators
 from treadle.data.fetching.fetcher import Batches, Fetcher, is_something
 from treadle.data.fetching.skips import SkipLog, Skipped
 from treadle.data.protocol import ask, length_of
+from treadle.data.readers.accelerate import tell_if_unprepared
 from treadle.data.readers.arguments import check_functions, check_on_error, check_order, checked_context
 from treadle.data.readers.indexed import IndexedReader, Reader
 from treadle.data.readers.iterable import IterableReader
@@ -30,7 +33,25 @@ from treadle.distributed.communicator import ALL, Share
 WRAPPED_EPOCH: ContextVar[int | None] = ContextVar("wrapped_epoch", default=None)
 
 
-class Loader:
+if TYPE_CHECKING:  # so that a bare `Loader` is a complete type. Python's own TypeVar has a default only from 3.13
+    import typing_extensions
+
+    T_co = typing_extensions.TypeVar("T_co", covariant=True, default=Any)
+else:
+    T_co = TypeVar("T_co", covariant=True)
+
+
+def _argument(path: str) -> Any:
+    """A Loader's attribute for one of its arguments, which is kept at `path` and cannot be changed."""
+
+    def refuse(loader: object, value: object) -> None:
+        name = path.rpartition(".")[2].lstrip("_")
+        raise AttributeError(f"a Loader's {name} cannot be changed. Make a new Loader with that {name}.")
+
+    return property(attrgetter(path), refuse)
+
+
+class Loader(Generic[T_co]):
     """Batches from a dataset, with the arguments and the batch structure of torch's `DataLoader`.
 
     The seed, the epoch and a batch's number decide its indices, and every random draw that the dataset, `collate_fn`
@@ -70,7 +91,10 @@ class Loader:
         on_error: Literal["raise", "skip"] = "raise",
         max_skipped: int | None = None,
     ) -> None:
-        del pin_memory_device, in_order  # torch ignores the first, and batches always come in order
+        self._pin_memory_device = pin_memory_device  # only to be read back: torch ignores it too
+        self._in_order = in_order  # likewise: False allows any order, and batches always come in the sampler's
+        if shuffle and isinstance(dataset, IterDataPipe):  # which shuffles by itself, once it is told to
+            dataset, shuffle = apply_shuffle_settings(dataset, shuffle=True), False
         batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         order = Order(dataset, batch_size, bool(shuffle), drop_last, sampler, batch_sampler)
         reader = _reader_for(dataset)
@@ -103,19 +127,22 @@ class Loader:
         self._epoch = 0
         self._batch = 0  # batches of this epoch that the caller has taken
         self._started = False  # whether an `iter()` has begun this epoch
+        self._is_fresh = True  # until the first `iter()`
 
-    dataset = property(attrgetter("_pipeline.order.dataset"))
-    drop_last = property(attrgetter("_pipeline.order.drop_last"))
-    sampler = property(attrgetter("_pipeline.order.sampler"))
-    batch_sampler = property(attrgetter("_pipeline.order.batch_sampler"))
-    collate_fn = property(attrgetter("_pipeline.fetcher.collate_fn"))
-    pin_memory = property(attrgetter("_pipeline.manager.options.pin_memory"))
-    timeout = property(attrgetter("_pipeline.manager.options.timeout"))
-    worker_init_fn = property(attrgetter("_pipeline.manager.options.worker_init_fn"))
-    multiprocessing_context = property(attrgetter("_pipeline.manager.options.multiprocessing_context"))
-    prefetch_factor = property(attrgetter("_pipeline.manager.options.prefetch_factor"))
-    persistent_workers = property(attrgetter("_pipeline.manager.options.persistent_workers"))
-    generator = property(attrgetter("_generator"))
+    dataset = _argument("_pipeline.order.dataset")
+    drop_last = _argument("_pipeline.order.drop_last")
+    sampler = _argument("_pipeline.order.sampler")
+    batch_sampler = _argument("_pipeline.order.batch_sampler")
+    collate_fn = _argument("_pipeline.fetcher.collate_fn")
+    pin_memory = _argument("_pipeline.manager.options.pin_memory")
+    timeout = _argument("_pipeline.manager.options.timeout")
+    worker_init_fn = _argument("_pipeline.manager.options.worker_init_fn")
+    multiprocessing_context = _argument("_pipeline.manager.options.multiprocessing_context")
+    prefetch_factor = _argument("_pipeline.manager.options.prefetch_factor")
+    persistent_workers = _argument("_pipeline.manager.options.persistent_workers")
+    generator = _argument("_generator")
+    pin_memory_device = _argument("_pin_memory_device")
+    in_order = _argument("_in_order")
 
     @property
     def batch_size(self) -> int | None:
@@ -150,11 +177,28 @@ class Loader:
         return len(self._pipeline.order)
 
     def __iter__(self) -> Iterator[Any]:
+        if self._is_fresh and WRAPPED_EPOCH.get() is None:
+            self._is_fresh = False
+            tell_if_unprepared()
         return _EpochIterator(self, self._next_epoch())
+
+    def __copy__(self) -> Self:
+        """A Loader on the same dataset and at the same position, which moves on and has workers by itself."""
+        pipeline = self._pipeline
+        parts = dataclasses.replace(
+            pipeline,
+            reader=copy.deepcopy(pipeline.reader, memo={id(self.dataset): self.dataset}),
+            manager=copy.copy(pipeline.manager),
+            skips=copy.copy(pipeline.skips),
+        )
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self), _pipeline=parts)
+        return clone
 
     def state_dict(self) -> dict[str, Any]:
         """The seed, and the position after the last batch that was taken. Prefetched batches do not count."""
         position = {"seed": self._seed, "epoch": self._epoch, "batch": self._batch}
+        position |= self._pipeline.order.state_dict()
         reader_state = self._pipeline.reader.state_dict()
         return position if reader_state is None else position | {"data": reader_state}
 
@@ -166,6 +210,7 @@ class Loader:
             if set(state["data"]) != set(self._pipeline.reader.state_dict() or ()):
                 raise ResumeError("this state_dict is of a Loader on another kind of dataset.")
             self._pipeline.reader.load_state_dict(state["data"])
+        self._pipeline = self._pipeline.keyed(self._pipeline.order.may_stay_keyed(state))
         self._seed, self._epoch, self._batch = state["seed"], state["epoch"], state["batch"]
         self._started = False
 
@@ -220,6 +265,10 @@ class Pipeline:
     manager: WorkerManager
     skips: SkipLog
     seed_is_given: bool  # by the user, and not drawn
+
+    def keyed(self, may_be_keyed: bool) -> Self:
+        """The same parts, with an order that may or may not be a keyed permutation."""
+        return dataclasses.replace(self, order=dataclasses.replace(self.order, may_be_keyed=may_be_keyed))
 
     def read(
         self, seed: int, epoch: int, start: int, *, ahead: int = 0, pin: bool = False, share: Share = ALL

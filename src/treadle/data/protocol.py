@@ -22,6 +22,9 @@ from torch.utils.data import ConcatDataset, Subset
 
 Rows = NDArray[np.int64]  # row numbers
 
+MOST_LISTED = 2**31  # examples. The indices of more are never all held in memory
+_LONG_RANGE = 2**20  # indices of a Subset, above which a range is not turned into an array
+
 
 def ask(dataset: Any, method: str) -> Any:
     """Call one of the optional methods. Returns None if the dataset's class does not have it."""
@@ -89,15 +92,30 @@ class Unwrapped:
         *self._wrappers, self.base = walk(dataset, lambda each: children(each) if is_wrapper(each) else [])
 
     def rows(self, rows: Rows | None = None) -> Any:
-        """Map rows of the outermost dataset to rows of `base`. None stands for all rows, in and out."""
+        """Map rows of the outermost dataset to rows of `base`. None stands for all rows, in and out.
+
+        All rows of a `Subset` of a long range come as a range.
+        """
+        mapped: Any = rows
         for indices in self._indices:
-            rows = indices if rows is None else indices[rows]
-        return rows
+            mapped = indices if mapped is None else _picked(indices, mapped)
+        return mapped
 
     @functools.cached_property
-    def _indices(self) -> list[Rows]:
-        subsets = [wrapper for wrapper in self._wrappers if isinstance(wrapper, Subset)]
-        lengths = [length_of(subset.dataset) for subset in subsets]
-        return [
-            as_rows(each.indices, sys.maxsize if n is None else n) for each, n in zip(subsets, lengths, strict=True)
-        ]
+    def _indices(self) -> list[Rows | range]:
+        return [_indices_of(wrapper) for wrapper in self._wrappers if isinstance(wrapper, Subset)]
+
+
+def _indices_of(subset: Subset[Any]) -> Rows | range:
+    indices: Any = subset.indices
+    length = length_of(subset.dataset)
+    length = sys.maxsize if length is None else length
+    is_long_range = type(indices) is range and len(indices) > _LONG_RANGE
+    return indices if is_long_range and 0 <= indices[0] < indices[-1] < length else as_rows(indices, length)
+
+
+def _picked(indices: Rows | range, rows: Any) -> Any:
+    """`indices[rows]`, where either may be an ascending range."""
+    if isinstance(rows, range):
+        return indices[rows.start : rows.stop : rows.step]
+    return indices.start + rows * indices.step if isinstance(indices, range) else indices[rows]

@@ -72,6 +72,8 @@ def _rows(sample: Sample, dataset: Unwrapped) -> Collection[int]:
         return ()
     if rows is None:
         return sample.keys
+    if isinstance(rows, range):
+        return rows
     return set(rows.tolist()) if rows.ndim == 1 else ()
 
 

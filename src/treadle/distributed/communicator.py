@@ -31,13 +31,17 @@ _TIMEOUT, _TIMEOUT_IN_LOCKSTEP = timedelta(minutes=2), timedelta(seconds=10)
 _SMALL = 2**20  # bytes. Tensors below this are broadcast together
 
 
+def _accept(order: Any) -> None:
+    """With one rank there is no other order to compare. Unlike a lambda, this lets a Loader be pickled."""
+
+
 @dataclass(frozen=True)
 class Share:
     """One rank's part of the batches."""
 
     rank: int = 0
     count: int = 1
-    confirm: Callable[[Any], None] = lambda order: None  # that the beginning of an epoch is the same on all ranks
+    confirm: Callable[[Any], None] = _accept  # that the beginning of an epoch is the same on all ranks
 
     def has(self, number: int) -> bool:
         return number % self.count == self.rank

@@ -28,14 +28,19 @@ def whole_batches(dataset: Any) -> Callable[[Rows], Any] | None:
         unwrapped = Unwrapped(dataset, lambda each: reads_as(each, Subset))
         gather = whole_batches(unwrapped.base)
         return None if gather is None else functools.partial(_gather_subset, gather, unwrapped)
-    if reads_as(dataset, TensorDataset) and all(tensor.layout == torch.strided for tensor in dataset.tensors):
+    if reads_as(dataset, TensorDataset) and all(map(is_dense, dataset.tensors)):
         return GatherFields(dataset.tensors)
-    is_tensor = type(dataset) is Tensor and dataset.layout == torch.strided
+    is_tensor = type(dataset) is Tensor and is_dense(dataset)
     is_array = type(dataset) in (np.ndarray, np.memmap) and dataset.dtype.kind in "biufc"
     if (is_tensor or is_array) and dataset.ndim:
         return Gather(dataset)
     owner = next((kind for kind in type(dataset).__mro__ if "_whole_batches" in vars(kind)), None)
     return ask(dataset, "_whole_batches") if owner is not None and reads_as(dataset, owner) else None
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether a tensor is an ordinary block of numbers: neither sparse nor nested."""
+    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _gather_subset(gather: Callable[[Rows], Any], unwrapped: Unwrapped, rows: Rows) -> Any:

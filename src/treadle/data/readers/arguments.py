@@ -39,7 +39,11 @@ def check_order(order: Order, reader: Reader) -> None:
             )
         return
     sampled = order.sampler is not None or order.batch_sampler is not None
-    readable = hasattr(order.dataset, "__getitem__") and not isinstance(order.dataset, str)
+    reads_batches = hasattr(type(order.dataset), "__getitems__")
+    reads_examples = hasattr(order.dataset, "__getitem__") and not isinstance(order.dataset, str)
+    if reads_batches and not reads_examples and order.batch_size is None:
+        raise ConfigError("batch_size=None needs a dataset with __getitem__, and this has only __getitems__.")
+    readable = reads_batches or reads_examples
     if not readable or not (sampled or hasattr(order.dataset, "__len__")):
         raise ConfigError(
             "dataset must have __getitem__ and __len__, or be an IterableDataset, but is a "

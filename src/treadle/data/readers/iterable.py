@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from torch.utils.data import ChainDataset, get_worker_info
+from torch.utils.data import ChainDataset, IterDataPipe, get_worker_info
 
 from treadle.core.errors import note, warn
 from treadle.core.seeds import RngStream
@@ -190,7 +190,8 @@ class IterableReader(Reader):
     def _warn_of_generators(self, manager: WorkerManager) -> None:
         self._has_warned = True
         generators = resources_of({"dataset": self.dataset}).generators
-        varies_by_epoch = self.keeps_position or hasattr(self.dataset, "set_epoch")
+        is_seeded = isinstance(self.dataset, IterDataPipe)  # whose shuffler seeds its generator from torch's
+        varies_by_epoch = self.keeps_position or is_seeded or hasattr(self.dataset, "set_epoch")
         if generators and not (varies_by_epoch or manager.options.persistent_workers or manager.requested == "auto"):
             warn(
                 "private-generator",

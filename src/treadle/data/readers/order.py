@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler
 
+from treadle.core.errors import note
 from treadle.core.seeds import RngStream, derive, numpy_generator, preserved_generators, reseed
 from treadle.data.fetching.fetcher import Indices, keys_of
 from treadle.data.fetching.resources import restoring
-from treadle.data.protocol import length_of
+from treadle.data.protocol import MOST_LISTED, length_of
+from treadle.data.readers.permutation import KeyedPermutation
 from treadle.data.samplers import Weighted, draw_weighted
 from treadle.distributed.communicator import ALL, Share
 
@@ -32,6 +34,30 @@ class Order:
     sampler: Any
     batch_sampler: Any
     share: Share = ALL  # the batches that this rank loads
+    may_be_keyed: bool = True  # False while continuing a saved run that listed its indices, however many
+
+    @property
+    def is_keyed(self) -> bool:
+        """Whether the shuffle is computed position by position, as the indices are too many to list."""
+        return self.shuffle and self.may_be_keyed and len(self.dataset) > MOST_LISTED
+
+    def state_dict(self) -> dict[str, bool]:
+        """What a saved position must say about its order."""
+        return {"keyed": True} if self.is_keyed else {}
+
+    def may_stay_keyed(self, state: Mapping[str, Any]) -> bool:
+        """The value of `may_be_keyed` with which to continue from a saved position."""
+        if "keyed" in state or not self.shuffle or len(self.dataset) <= MOST_LISTED:
+            return True
+        import psutil
+
+        if 8 * len(self.dataset) <= psutil.virtual_memory().total:
+            return False
+        note(
+            f"This position is in a shuffle that lists all {len(self.dataset):,} indices, which do not fit in this "
+            "machine's memory. It continues in another order, so this epoch may repeat or miss examples."
+        )
+        return True
 
     def __len__(self) -> int:
         if self.batch_sampler is not None:
@@ -59,12 +85,16 @@ class Order:
         batches = (indices[k * size : (k + 1) * size] for k in range(start, count))
         if type(indices) is range:
             return count, (np.arange(rows.start, rows.stop, dtype=np.int64) for rows in batches)
+        if type(indices) is KeyedPermutation:
+            return count, map(KeyedPermutation.rows, batches)
         # The Fetcher trusts an array to be in range. A sampler's rows may not be, so they go as a list.
         return count, batches if self.sampler is None else map(keys_of, batches)
 
     def _rows(self, seed: int, epoch: int) -> Any:
         if not self.shuffle:
             return range(len(self.dataset))
+        if self.is_keyed:
+            return KeyedPermutation.of(len(self.dataset), seed, epoch)
         random = numpy_generator(derive(seed, RngStream.ORDER, epoch)[0])
         return random.permutation(len(self.dataset)).astype(np.int64, copy=False)
 

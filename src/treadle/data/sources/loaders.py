@@ -1,7 +1,7 @@
 """The sources for torch's DataLoader and for Treadle's Loader."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import BatchSampler, default_collate
@@ -61,6 +61,7 @@ class LoaderSource(_DatasetSource):
         self._reader = pipeline_of(data).reader
         self._stateful = None if self._reader.state_dict() is None else self._reader
         self._generators = []  # the Loader seeds its samplers' generators for each epoch
+        self._may_be_keyed = True
 
     @property
     def survives_failure(self) -> bool:
@@ -78,6 +79,13 @@ class LoaderSource(_DatasetSource):
         except Exception:
             self._loaded_state = before
             raise
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | (pipeline_of(self.data).order.state_dict() if self._may_be_keyed else {})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._may_be_keyed = pipeline_of(self.data).order.may_stay_keyed(state)
 
     def counted(self) -> Iterator[Counted]:
         return counted_epoch(self.data)
@@ -98,6 +106,10 @@ class LoaderSource(_DatasetSource):
         state, self._loaded_state = self._loaded_state, None
         if state is not None and "own" in state:
             self._reader.load_state_dict(state["own"])
-        length, batches = pipeline_of(self.data).read(seed, epoch, start, ahead=ahead, pin=pin, share=self.share)
+        length, batches = (
+            pipeline_of(self.data)
+            .keyed(self._may_be_keyed)
+            .read(seed, epoch, start, ahead=ahead, pin=pin, share=self.share)
+        )
         self.length = self.length if length is None else length
         return batches

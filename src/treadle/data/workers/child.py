@@ -22,7 +22,7 @@ from torch import Tensor
 
 from treadle.core.errors import DataError
 from treadle.core.seeds import RngStream, derive, reseed
-from treadle.core.torch_compat import replace_tensor_collation, set_worker_info
+from treadle.core.torch_compat import replace_tensor_collation, report_initial_seed, set_worker_info
 from treadle.data.fetching.descriptors import reopen
 from treadle.data.fetching.fetcher import Fetcher, wrap_error
 from treadle.data.fetching.gather import LARGE, SHARED_MEMORY
@@ -53,12 +53,14 @@ class WorkerConfig(NamedTuple):
     is_timed: bool
     slot_limits: tuple[int, int]  # the most shared-memory slots that it may have: in all, and for one batch's fields
     reopened: dict[int, int]  # the descriptors of inherited files that it must open again, and their positions
+    default_dtype: torch.dtype  # the parent's, which only a forked worker would inherit
 
 
 class WorkerInfo:
     """What `get_worker_info()` returns. It records which attributes are read, to tell if a dataset shards itself."""
 
-    rng = worker_method = None
+    rng = None
+    worker_method = "multiprocessing"
 
     def __init__(self, config: WorkerConfig, dataset: Any) -> None:
         self.seed = derive(config.seed, RngStream.WORKER, config.epoch)[0] // 4 + config.id
@@ -81,6 +83,7 @@ class WorkerInfo:
 def serve(connection: Any, control: Any, config: WorkerConfig, work: tuple[Any, Fetcher, Any] | None) -> None:
     """Run tasks in order until the connection closes. Unless the worker was forked, `work` arrives as a pickle."""
     _prepare_process()
+    torch.set_default_dtype(config.default_dtype)
     reopen(config.reopened)
     threading.Thread(target=_watch_parent, args=(control, threading.get_ident()), daemon=True).start()
     channel = Channel(connection)
@@ -121,8 +124,10 @@ def _initialize(config: WorkerConfig, fetcher: Fetcher, outbox: Outbox, init_fn:
     """Set up this process as a worker, and run the user's worker_init_fn. Returns its error, if it raises."""
     replace_tensor_collation(functools.partial(_stack_into_slot, outbox))
     SHARED_MEMORY.set(outbox.tensor)
-    set_worker_info(WorkerInfo(config, fetcher.dataset))
+    info = WorkerInfo(config, fetcher.dataset)
+    set_worker_info(info)
     reseed(config.seed, RngStream.WORKER, config.epoch, config.id)
+    report_initial_seed(info.seed)  # the two are equal in DataLoader. Seeding with it would change stored runs' draws
     if init_fn is not None:
         try:
             init_fn(config.id)

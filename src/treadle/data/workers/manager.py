@@ -16,6 +16,7 @@ from treadle.core.batch import leaves_of
 from treadle.core.errors import DataError, note, warn
 from treadle.data.fetching.descriptors import descriptor_limit, noting_new, open_descriptors, positions_of
 from treadle.data.fetching.fetcher import Batches, Counted, Fetcher
+from treadle.data.fetching.gather import is_dense
 from treadle.data.fetching.resources import resources_of
 from treadle.data.workers.child import WorkerConfig
 from treadle.data.workers.machine import Times, busy_times, usable_cores, usable_memory
@@ -95,7 +96,8 @@ class WorkerManager:
             fields = slots // (self.options.prefetch_factor + 2) - 1
             reopened = positions_of(self._opened) if self.options.forks else None
             is_timed = self._tuner is not None
-            pool.grow(count, WorkerConfig(0, total, seed, epoch, is_timed, (slots, fields), reopened or {}))
+            dtype = torch.get_default_dtype()
+            pool.grow(count, WorkerConfig(0, total, seed, epoch, is_timed, (slots, fields), reopened or {}, dtype))
 
     def check_open(self, pool: Pool) -> None:
         if pool not in self._busy:
@@ -170,7 +172,7 @@ class WorkerManager:
     def _limits(self, batch: Any, length: int | None, most: tuple[float, str]) -> Limits:
         forks, cores = self.options.forks, usable_cores()
         tensors = [leaf for _, leaf in leaves_of(batch) if isinstance(leaf, torch.Tensor)]
-        batch_bytes = sum(tensor.nbytes for tensor in tensors if tensor.layout == torch.strided)
+        batch_bytes = sum(tensor.nbytes for tensor in tensors if is_dense(tensor))
         free, held = usable_memory()
         worker_bytes = (_FORK_BYTES if forks else held) + (self.options.prefetch_factor + 3) * batch_bytes
         count, why = min(

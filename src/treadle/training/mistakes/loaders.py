@@ -1,5 +1,6 @@
 """Mistakes that show in the loaders' arguments, before any example is read."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -83,12 +84,19 @@ def _shared_rows(train: BatchSource, valid: BatchSource) -> Iterator[Finding]:
     ours, theirs = _rows(train.data, train_set), _rows(valid.data, valid_set)
     if ours is None or theirs is None:
         return
-    if isinstance(ours, range) or isinstance(theirs, range):  # a range is the whole dataset
-        shared = min(len(ours), len(theirs))
-    else:
-        shared = int(np.isin(theirs, ours).sum())
-    if shared:
+    if shared := _count_shared(ours, theirs):
         yield leak(f"{shared:,} of the {len(theirs):,} examples of {valid.name} are rows that train also has")
+
+
+def _count_shared(ours: Rows | range, theirs: Rows | range) -> int:
+    """How many rows the two have in common. A range ascends, and may be far too long to list."""
+    if not isinstance(ours, range):
+        return _count_shared(theirs, ours) if isinstance(theirs, range) else int(np.isin(theirs, ours).sum())
+    if not isinstance(theirs, range):
+        return int(((ours.start <= theirs) & (theirs < ours.stop) & ((theirs - ours.start) % ours.step == 0)).sum())
+    overlap = theirs[bisect_left(theirs, ours.start) : bisect_left(theirs, ours.stop)]
+    # Whether a row of `overlap` is in `ours` repeats with the period `ours.step`.
+    return sum(len(overlap[k :: ours.step]) for k, row in enumerate(overlap[: ours.step]) if row in ours)
 
 
 def leak(what: str) -> Finding:
