@@ -235,3 +235,43 @@ def assert_gone(workers):
 
 def next_draws():
     return torch.rand(()).item(), random.random(), random.gauss(0, 1), np.random.rand(), np.random.randn()
+
+
+class SAM(torch.optim.Optimizer):
+    """Sharpness-aware minimisation, shaped as it usually is: it wraps an optimizer that has the state."""
+
+    def __init__(self, parameters, rho=0.05, **options):
+        super().__init__(parameters, {"rho": rho, **options})
+        self.base = torch.optim.SGD(self.param_groups, **options)
+        self.param_groups = self.base.param_groups
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        assert closure is not None, "SAM needs a closure"
+        parameters = [p for group in self.param_groups for p in group["params"]]
+        before, norm = [p.clone() for p in parameters], nn.utils.get_total_norm([p.grad for p in parameters])
+        for p in parameters:
+            p.data.add_(p.grad * self.param_groups[0]["rho"] / norm)
+        with torch.enable_grad():
+            closure()
+        for p, old in zip(parameters, before, strict=True):
+            p.data.copy_(old)
+        self.base.step()
+
+
+class Carrying:
+    """A step function with state: it adds the last batch's mean output to the next one's inputs."""
+
+    def __init__(self):
+        self.carried = torch.zeros(())
+
+    def __call__(self, model, batch):
+        preds = model(batch[0] + self.carried)
+        self.carried = preds.detach().mean()
+        return nn.functional.cross_entropy(preds, batch[1])
+
+    def state_dict(self):
+        return {"carried": self.carried}
+
+    def load_state_dict(self, state):
+        self.carried = state["carried"]

@@ -21,6 +21,7 @@ from treadle.runs.history import History
 from treadle.training.evaluation.best import Best
 from treadle.training.functions import evaluate, train_batch, train_epoch, train_model
 from treadle.training.job import Job
+from treadle.training.step.ema import EMA
 from treadle.training.step.forward import Output
 from treadle.training.step.phases import Phase
 from treadle.training.step.schedules import per_epoch, per_step
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from treadle.experiments.weights import export, load_weights
 
 __all__ = [
+    "EMA",
     "Best",
     "CheckpointError",
     "ConfigError",

@@ -1,6 +1,7 @@
 """A model without its wrappers, and its training and evaluation modes."""
 
 import contextlib
+import inspect
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -49,19 +50,47 @@ def bare_state(model: nn.Module) -> dict[str, Any]:
 def start_training(model: nn.Module, optimized: Iterable[Tensor]) -> None:
     """Call `model.train()`, but leave in eval mode the parts that the user put there.
 
-    A model that is itself in eval mode, as pretrained ones come, is switched whole, also if it has a new head.
-    It is left as it is only if some part is in training mode and none in eval mode is trained: a linear probe.
+    A part into which adapters have been injected trains, apart from its BatchNorm layers. A model that is itself in
+    eval mode, as pretrained ones come, is switched whole, unless only a new head is trained: a linear probe.
     """
-    resting = {part for part in model.modules() if not part.training}
-    if unwrapped(model) in resting:
-        trained = {id(parameter) for parameter in optimized if parameter.requires_grad}
-        mixed = any(part.training and _wrapped_child(part) is None for part in model.modules())
-        if mixed and not any(id(p) in trained for part in resting for p in part.parameters(recurse=False)):
-            return
-        resting = set()
+    root = unwrapped(model)
+    stay = {module for module in model.modules() if not module.training}
+    if root.training:
+        adapted = [part for part in _eval_mode_parts(root) if any(map(_is_training_weights, part.modules()))]
+    elif not _has_only_new_parts_trained(root, optimized):
+        model.train()
+        return
+    elif any(_is_training_weights(module) and _eval_mode_parts(module) for module in root.modules()):
+        adapted = [root]  # unlike a new head, an adapter wraps a layer that was there before
+    else:
+        return
+    stay -= {
+        module for part in adapted for module in part.modules() if not isinstance(module, torch_compat.BatchNormBase)
+    }
     model.train()  # a model may override it, to keep its BatchNorm frozen
-    if resting:
-        set_modes([(part, part.training and part not in resting) for part in model.modules()])
+    set_modes([(module, module.training and module not in stay) for module in model.modules()])
+
+
+def _eval_mode_parts(module: nn.Module) -> list[nn.Module]:
+    """The outermost modules in eval mode, at or below `module`."""
+    return [part for child in module.children() for part in _eval_mode_parts(child)] if module.training else [module]
+
+
+def _is_training_weights(module: nn.Module) -> bool:
+    return module.training and any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _has_only_new_parts_trained(root: nn.Module, optimized: Iterable[Tensor]) -> bool:
+    """Whether some part of a model in eval mode is in training mode, and nothing in eval mode is trained."""
+    trained = {id(parameter) for parameter in optimized if parameter.requires_grad}
+    of_old_parts = (p for module in root.modules() if not module.training for p in module.parameters(recurse=False))
+    has_new_part = any(module.training and _wrapped_child(module) is None for module in root.modules())
+    return has_new_part and not any(id(parameter) in trained for parameter in of_old_parts)
+
+
+def overrides_train(module: nn.Module) -> bool:
+    """Whether switching this module's mode runs code that is not torch's."""
+    return not all(getattr(type(module), name).__module__.startswith("torch.") for name in ("train", "eval"))
 
 
 def sparse_parts(model: nn.Module) -> list[nn.Module]:
@@ -79,19 +108,34 @@ def set_modes(modes: Modes) -> None:
             part.train(training)
 
 
-def warn_of_idle_dropout(model: nn.Module) -> None:
-    """Warn once if a part in eval mode is being trained without the dropout that it was built with."""
+def warn_of_eval_mode_parts(model: nn.Module) -> None:
+    """Warn once if a part in eval mode is being trained, and would act differently in training mode."""
     for name, part in model.named_modules():
-        if part.training or not any(parameter.requires_grad for parameter in part.parameters()):
+        # A norm that is in eval mode by itself has had its statistics frozen on purpose.
+        if part.training or isinstance(part, torch_compat.NormBase):
             continue
-        if any(not layer.training and _drops_out(layer) for layer in part.modules()):
+        layers = [layer for layer in part.modules() if not layer.training]
+        is_trained = any(parameter.requires_grad for layer in layers for parameter in layer.parameters(recurse=False))
+        if is_trained and (effect := next(filter(None, map(_effect_of_eval_mode, layers)), None)):
             where = f'"{bare_name(model, name)}"' if bare_name(model, name) else "the model"
             warn(
                 "eval-mode-part",
-                f"{where} is in eval mode and stays so, so it trains with its dropout off. Call "
-                "model.train() before fit to turn it on, or freeze that part with requires_grad_(False).",
+                f"{where} is in eval mode and stays so, so it trains with {effect}. Call model.train() before fit to "
+                "change that, or freeze that part with requires_grad_(False).",
             )
             return
+
+
+@contextlib.contextmanager
+def in_training_mode(model: nn.Module) -> Iterator[None]:
+    """The context for saving or loading weights from outside a run, in case the model merges some in eval mode."""
+    modes = modes_of(model)
+    if any(overrides_train(module) and not is_training for module, is_training in modes):
+        model.train()
+    try:
+        yield
+    finally:
+        set_modes(modes)
 
 
 @contextlib.contextmanager
@@ -112,7 +156,13 @@ def _wrapped_child(module: nn.Module) -> str | None:
     return torch_compat.COMPILED_CHILD if torch_compat.COMPILED_CHILD in torch_compat.children_of(module) else None
 
 
-def _drops_out(layer: nn.Module) -> bool:
+def _effect_of_eval_mode(layer: nn.Module) -> str | None:
     if isinstance(layer, nn.RNNBase | nn.MultiheadAttention):
-        return layer.dropout > 0
-    return isinstance(layer, torch_compat.DropoutBase) and layer.p > 0
+        return "its dropout off" if layer.dropout > 0 else None
+    if isinstance(layer, torch_compat.DropoutBase):
+        return "its dropout off" if layer.p > 0 else None
+    if isinstance(layer, torch_compat.NormBase):
+        return f"the statistics of its {type(layer).__name__} frozen" if layer.track_running_stats else None
+    code = getattr(inspect.unwrap(layer.forward), "__code__", None)
+    reads_its_mode = code is not None and "training" in code.co_names
+    return f"its {type(layer).__name__} acting as in evaluation" if reads_its_mode else None

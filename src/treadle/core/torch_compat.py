@@ -119,6 +119,16 @@ def inner_schedulers(scheduler: Any) -> list[Any]:
     return list(getattr(scheduler, "_schedulers", ()))
 
 
+def inner_states(state: Mapping[str, Any]) -> list[Any]:
+    """The same of its `state_dict`."""
+    return list(state.get("_schedulers", ()))
+
+
+def last_rates(state: Mapping[str, Any]) -> list[Any]:
+    """The rates that a scheduler had last set, from its `state_dict`."""
+    return list(state.get("_last_lr", ()))
+
+
 def scheduler_argument(scheduler: Any, name: str) -> Any:
     """An argument that a scheduler has kept under its own name, with or without an underscore, or None."""
     return getattr(scheduler, name, getattr(scheduler, f"_{name}", None))

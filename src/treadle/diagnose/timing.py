@@ -22,6 +22,7 @@ from treadle.data.sources.windows import Batch, Window, WindowInfo
 from treadle.data.workers.machine import busy_times
 from treadle.diagnose.trial import Trial, set_rates, synchronize
 from treadle.runs.usage import worker_processes
+from treadle.training.step.closure import with_closure
 from treadle.training.step.ema import WeightAverage
 from treadle.training.step.forward import ForwardPass, Output
 from treadle.training.step.phases import other_phases_frozen
@@ -53,7 +54,7 @@ def idle_step(
     """A step with all the work of the job's own, but a learning rate of 0: overfitting would change what it costs."""
     average = None
     if averages and trial.state.average is not None:
-        average = WeightAverage(trial.model, trial.state.average.decay)
+        average = WeightAverage(trial.model, trial.state.average.rule)
         average.start()
     step = trial.train_step(optimizer, average=average, **options)
     set_rates(step.optimizer, [0.0] * len(step.optimizer.param_groups))
@@ -154,9 +155,12 @@ class TimedStep:
         self._lap("transfer")
         self._before_forward = "optimizer"  # its zero_grad
         with other_phases_frozen(self._step.phase, self._trial.state.phases):
-            result = self._step.compute_gradients(window)
-            self._lap("backward")
-            self._step.apply_gradients(result)
+            if self._step.phase.uses_closure:  # its last backward pass counts as the optimizer's
+                with_closure(self._step, self._trial.state.forward_state)(window)
+            else:
+                result = self._step.compute_gradients(window)
+                self._lap("backward")
+                self._step.apply_gradients(result)
         self._lap("optimizer")
         return self._seconds
 

@@ -26,8 +26,10 @@ from treadle.training.job import Job
 from treadle.training.mistakes.inspector import StepInspector
 from treadle.training.mistakes.rates import coming_rates
 from treadle.training.position import Position, RunLength
+from treadle.training.step.closure import with_closure
 from treadle.training.step.ema import WeightAverage
 from treadle.training.step.forward import Forward, ForwardPass, Output
+from treadle.training.step.optimizer_modes import OptimizerModes
 from treadle.training.step.optimizers import clone_optimizer
 from treadle.training.step.phases import PhaseState, other_phases_frozen
 from treadle.training.step.result import Means, Skip, StepResult, read_off_device
@@ -91,15 +93,18 @@ class Trial:
             optimizer=optimizer or clone_optimizer(self.phase.optimizer),
             forward=self.forward(),
             schedule=None,
+            uses_closure=self.phase.uses_closure and optimizer is None,
             scaler=None if self.phase.scaler is None else torch.amp.GradScaler(self.device.type),
         )
+        OptimizerModes([phase.optimizer]).train()
         return TrainStep(self.model, phase, forward=wrap_forward(phase.forward), average=average)
 
     def run_step(self, step: TrainStep, items: Sequence[Counted], draw: int = 0) -> StepResult:
         """Make a step on some batches, with the random draws that window number `draw` of a run has."""
         numbers = range(draw * len(items), (draw + 1) * len(items))
         with other_phases_frozen(step.phase, self.state.phases):
-            return step(Window.of(items, self.device, WindowInfo(1, self.seed, numbers=numbers)))
+            window = Window.of(items, self.device, WindowInfo(1, self.seed, numbers=numbers))
+            return with_closure(step, self.state.forward_state)(window)
 
     def loss_of_step(self, step: TrainStep, items: Sequence[Counted], draw: int) -> float:
         """The same, again while fp16 overflows. Returns the step's loss, or NaN if it made no update."""
@@ -163,7 +168,8 @@ def trial_of(job: Job, tool: str) -> Iterator[Trial]:
             yield Trial(engine, config, has_budget, snapshot)
     finally:
         if average_applies:  # or the trial's steps would look as if the user had loaded other weights
-            state.finish_run()
+            assert state.average is not None
+            state.average.finish()
 
 
 def _modules_in(value: Any, depth: int = 4) -> Iterator[nn.Module]:

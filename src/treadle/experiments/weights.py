@@ -7,27 +7,33 @@ from typing import Any, Literal, TypeVar
 from torch import Tensor, nn
 
 from treadle.core.errors import CheckpointError, ConfigError, missing_extra, one_of, warn
-from treadle.core.modules import bare_state
+from treadle.core.modules import bare_name, bare_state, in_training_mode
 from treadle.core.tensors import tied_key
 from treadle.core.torch_compat import buffers_of
 from treadle.runs.checkpoint import DamagedFile, read_checkpoint
 from treadle.runs.directory import RunDirectory
 from treadle.runs.files import replacing
 from treadle.runs.stored import read_run
-from treadle.training.state import load_bare_state
+from treadle.training.checkpointing import final_weights
+from treadle.training.step.weights import load_bare_state, match_pruning
 
 M = TypeVar("M", bound=nn.Module)
 Which = Literal["best", "last"] | None
 
 
 def load_weights(model: M, run_dir: str | os.PathLike[str], which: Which = None) -> M:
-    """Load a run's "best" or "last" weights into `model`, and return it. The default is the best, if there is one."""
+    """Load a run's "best" or "last" weights into `model`, and return it.
+
+    The default is what a callback set in `on_end`, if one did; else the best, if there is one; else the last.
+    """
     weights, _ = _read_weights(Path(run_dir).expanduser(), which)
+    match_pruning(model, weights)
     if problems := _mismatches(model, weights):
         raise CheckpointError(
             f"{run_dir} is a run of another model: {'; '.join(problems[:3])}. Build it as that run did."
         )
-    load_bare_state(model, weights)
+    with in_training_mode(model):
+        load_bare_state(model, weights)
     return model
 
 
@@ -56,8 +62,12 @@ def _mismatches(model: nn.Module, weights: dict[str, Any]) -> list[str]:
     """Returns the reasons why `weights` would not load into `model`."""
     live = bare_state(model)
     problems = [f'it has no "{name}"' for name in live if name not in weights]
+    resizable = {
+        bare_name(model, name) for name, b in model.named_buffers() if nn.parameter.is_lazy(b) or b.numel() <= 1
+    }
     for name, value in live.items():
-        if name not in weights or nn.parameter.is_lazy(value):
+        # A module may resize a buffer that is yet to be filled on loading, as quantization observers do.
+        if name not in weights or nn.parameter.is_lazy(value) or name in resizable:
             continue
         saved = list(getattr(weights[name], "shape", ()))
         wanted = list(getattr(value, "shape", ()))
@@ -74,6 +84,9 @@ def _read_weights(path: Path, which: Which) -> tuple[dict[str, Any], dict[str, s
     directory = RunDirectory(path, keep=0)
     if not (directory.newest() or (path / "best.pt").is_file() or read_run(path)):
         raise ConfigError(f"{path} is not a run's directory. Give the run_dir of a fit.")
+    if which is None and (path / final_weights.FILE).is_file():
+        final = read_checkpoint(path / final_weights.FILE)
+        return final["model"], {"weights": "final", "step": str(final["step"])}
     if which != "last" and (path / "best.pt").is_file():
         try:
             best = read_checkpoint(path / "best.pt")
@@ -86,7 +99,7 @@ def _read_weights(path: Path, which: Which) -> tuple[dict[str, Any], dict[str, s
         return kept["model"], {"weights": "best", "step": str(kept["step"])}
     if which == "best":
         raise ConfigError(f'{path} has no best model, as it has not been validated. Ask for "last".')
-    weights = state["model"]
+    weights = state.get("eval_model") or state["model"]
     averages = {tied_key(weights[name]): each for name, each in (state["ema"] or {}).items()}  # one name for each tie
     for name, value in weights.items():
         if isinstance(value, Tensor) and tied_key(value) in averages:

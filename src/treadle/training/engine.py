@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from treadle.core.errors import ConfigError, notes_to
-from treadle.core.modules import warn_of_idle_dropout, without_ddp
+from treadle.core.modules import warn_of_eval_mode_parts, without_ddp
 from treadle.core.ranks import ranks
 from treadle.core.seeds import declared_seed, preserved_generators
 from treadle.data.encoding import Encoding, check_agreement
@@ -30,6 +30,7 @@ from treadle.training.mistakes.inspector import InspectFirstBatch
 from treadle.training.state import TrainState
 from treadle.training.step.all_reduce import AllReduce, LockstepReduce
 from treadle.training.step.buckets import GradientBuckets
+from treadle.training.step.closure import with_closure
 from treadle.training.step.forward import Forward, ForwardPass, StepFunction, forward_for
 from treadle.training.step.memory import with_memory_advice
 from treadle.training.step.phases import PhasedStep, PhaseState, no_eval_step
@@ -90,7 +91,7 @@ class Engine:
     @contextlib.contextmanager
     def reading(self, loader: Iterable[Any], *, labels: bool) -> Iterator[tuple[Iterator[Counted], int]]:
         """The context of `evaluate` and `predict`. It gives this rank's batches, and the seed for the model's draws."""
-        with preserved_generators(), self._on_all_ranks(), self.state.averaged():
+        with preserved_generators(), self._on_all_ranks(), self.state.evaluating():
             source = source_for(loader, "loader")
             check_agreement(self._encoding, source.encoding, "loader", labels=labels)
             source = shard_source(source, self.communicator)
@@ -117,7 +118,8 @@ class Engine:
             )
             for phase in state.phases
         }
-        step = PhasedStep(steps, state.average) if state.has_phases else steps[state.phases[0]]
+        wrapped = {phase: with_closure(step, state.forward_state) for phase, step in steps.items()}
+        step = PhasedStep(wrapped, state.average) if state.has_phases else wrapped[state.phases[0]]
         return with_memory_advice(step, state.accumulate)
 
     def _forward(self, phase: PhaseState, run: RunState) -> ForwardPass:
@@ -144,7 +146,7 @@ class Engine:
         with settings_remembered(self.state):
             self.state.start_run()
             if self.communicator.rank == 0:
-                warn_of_idle_dropout(self.state.model)
+                warn_of_eval_mode_parts(self.state.model)
             try:
                 yield
             finally:

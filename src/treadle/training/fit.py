@@ -4,12 +4,12 @@ import contextlib
 import time
 
 from treadle.data.sources.windows import WindowSource
-from treadle.distributed.models import broadcast_buffers
 from treadle.runs.logger import Loggers, Start
 from treadle.runs.progress import Progress
 from treadle.runs.signals import Interrupted, Signals
 from treadle.runs.usage import Usage
 from treadle.training.checkpointing.checkpointer import Checkpointer
+from treadle.training.checkpointing.final_weights import changed_weights_saved, forget_final_weights
 from treadle.training.checkpointing.run_state import RunState
 from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.hooks.callbacks import CallbackRunner, Callbacks
@@ -49,6 +49,7 @@ class Fit:
         self.requests = StopRequests(signals, communicator, checkpointer.is_overdue)
         self._trackers = Loggers(callbacks.loggers if communicator.rank == 0 else [])
         self._callbacks = CallbackRunner(callbacks, state.model, records, communicator, run.seeds.of_steps)
+        self._has_on_end = callbacks.listen_to("on_end")
         self._saving = SaveCheckpoints(checkpointer, history, self.requests, every=config.save_steps)
         is_live = state.device.type == "cpu" and communicator.world_size == 1
         self._progress = ShowProgress(progress, position, meter, records, config.run_dir, is_live)
@@ -85,6 +86,7 @@ class Fit:
         run, config = self._run, self._run.config
         first_step, began = run.position.step, time.perf_counter()
         status = "failed"
+        forget_final_weights(run)
         try:
             with self._progress.displayed(run.length), contextlib.suppress(Interrupted):
                 self._trackers.begin(Start(config.run_dir, config.config, first_step))
@@ -93,7 +95,8 @@ class Fit:
                 steps = training_steps(train_step, self._window_source(), run.position, config.budget)
                 train(steps, self.hooks, self._should_stop)
             status = self._finish(run.position.step - first_step, time.perf_counter() - began)
-            self._callbacks.call("on_end", self._records.position() | {"status": status})
+            with self._keeping_final_weights(status):
+                self._callbacks.call("on_end", self._records.position() | {"status": status})
         finally:
             self._trackers.close(status)
             config.train.close()
@@ -131,18 +134,31 @@ class Fit:
         """Save, leave the model with its best weights, and return how the run ended."""
         run = self._run
         run.meter.flush()
-        broadcast_buffers(run.state.modules.values(), run.communicator)
+        run.state.broadcast_buffers(run.communicator)
         self._checkpointer.save()
         self._checkpointer.wait()
+        run.state.optimizer_modes.eval()
         if self.requests.signal is not None:
             status = "interrupted"
             self.requests.exit_by_signal()
             self._progress.say_interrupted()
         else:
             status = "stopped early" if run.stopped_early else "finished" if run.is_over else "stopped"
-            if run.best is not None and run.best.best is not None and run.best.rule.restore:
-                run.state.load_weights(run.best.best)
+            self._restore_best()
             if steps:
                 self._progress.summarize(status, seconds, run.best_model)
         self._checkpointer.finish(status)
         return status
+
+    def _restore_best(self) -> None:
+        run, best = self._run, self._run.best_model
+        if run.best is None or best is None or not run.best.rule.restore:
+            return
+        if run.state.can_load(best):
+            run.state.load_weights(best)
+        else:
+            self._progress.say_best_not_restored(best["step"])
+
+    def _keeping_final_weights(self, status: str) -> contextlib.AbstractContextManager[None]:
+        may_change = self._has_on_end and self._checkpointer.can_resume and status != "interrupted"
+        return changed_weights_saved(self._run) if may_change else contextlib.nullcontext()

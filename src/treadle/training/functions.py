@@ -22,8 +22,10 @@ from treadle.runs.history import History, add_row
 from treadle.training.evaluation.best import Best, BestTracker
 from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.state import TrainState, modules_of, move
+from treadle.training.step.closure import with_closure
 from treadle.training.step.forward import LossForward, LossFunction
 from treadle.training.step.meter import IntervalStats, Meter
+from treadle.training.step.side_effects import left_unchanged
 from treadle.training.step.train_step import TrainStep
 
 Device = str | torch.device | None
@@ -52,6 +54,7 @@ def train_epoch(
     """Make an update on each batch, and return the mean loss over the examples."""
     state = _train_state(model, loss_fn, optimizer, device)
     stats, _ = _train(state, _batches(loader, "loader"))
+    state.finish_run()
     return _mean_loss(stats)
 
 
@@ -62,7 +65,8 @@ def evaluate(model: nn.Module, loader: Iterable[Any], loss_fn: LossFunction, dev
     evaluator = Evaluator(modules, LossForward(loss_fn, where))
     for module in modules:
         move(module, where)
-    return evaluator.evaluate(_batches(loader, "loader"))["loss"]
+    with left_unchanged(modules):
+        return evaluator.evaluate(_batches(loader, "loader"))["loss"]
 
 
 def train_model(
@@ -84,9 +88,11 @@ def train_model(
         stats, step = _train(state, _batches(train_loader, "train_loader"), step)
         row: dict[str, Any] = {"epoch": epoch, "step": step, "train_loss": _mean_loss(stats)}
         if valid_loader is not None:
-            row["valid_loss"] = evaluator.evaluate(_batches(valid_loader, "valid_loader"))["loss"]
+            with state.evaluating():
+                row["valid_loss"] = evaluator.evaluate(_batches(valid_loader, "valid_loader"))["loss"]
             tracker.observe(row, state.weights)
         add_row(history, row | {"lr": state.phases[0].lr} | stats.throughput())
+    state.finish_run()
     if tracker.best is not None:
         state.load_weights(tracker.best)
     return history
@@ -94,7 +100,10 @@ def train_model(
 
 def _train(state: TrainState, batches: Iterable[Counted], step: int = 0) -> tuple[IntervalStats, int]:
     """Make an update on each batch. Returns what was measured, and the step reached."""
-    train_step, meter = TrainStep(state.model, state.phases[0]), Meter(SingleProcess())
+    train_step, meter = (
+        with_closure(TrainStep(state.model, state.phases[0]), state.forward_state),
+        Meter(SingleProcess()),
+    )
     asked = time.perf_counter()
     for batch, examples in batches:
         info = WindowInfo(step + 1, examples=examples, data_wait=time.perf_counter() - asked)
@@ -121,6 +130,7 @@ def _train_state(
     modules_of(model, loss_fn)  # refuses what is no model, before its device is asked for
     state = TrainState(model, optimizer, loss_fn, device=_device(model, device))
     state.enter_training_mode()
+    state.optimizer_modes.train()
     return state
 
 

@@ -1,31 +1,33 @@
 """Everything that learns: the model, its optimizers and its weight average, checked and on their device."""
 
 import contextlib
-import copy
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from treadle.core import torch_compat
-from treadle.core.device import choose_device, device_of
-from treadle.core.errors import CheckpointError, ConfigError, one_of, real_number, whole_number
+from treadle.core.device import choose_device
+from treadle.core.errors import ConfigError, one_of, real_number, whole_number
 from treadle.core.modules import bare_name, bare_state, start_training
-from treadle.core.tensors import tied_key
-from treadle.distributed.sharding import gathered, sharded_like
-from treadle.training.step.ema import WeightAverage
+from treadle.distributed.communicator import Communicator
+from treadle.distributed.models import broadcast_buffers
+from treadle.distributed.sharding import gathered
+from treadle.training.step.ema import EMA, WeightAverage, as_ema
 from treadle.training.step.forward import PRECISIONS, LossFunction, StepFunction, forward_for
+from treadle.training.step.optimizer_modes import OptimizerModes
 from treadle.training.step.optimizers import (
     align_state,
     check_optimizer,
     parameters_of,
     refuse_foreign_parameters,
     refuse_mixed_sharding,
+    uses_closure,
 )
 from treadle.training.step.phases import Phase, PhaseState, check_phases
 from treadle.training.step.schedules import as_schedule
+from treadle.training.step.side_effects import ForwardState, left_unchanged, state_holder
+from treadle.training.step.weights import copy_to_cpu, has_same_tensors, load_bare_state, match_pruning
 
 
 class TrainState:
@@ -34,6 +36,7 @@ class TrainState:
     Attributes:
         modules: The model and any loss module, under the names that a checkpoint gives them.
         phases: One for each optimizer.
+        step_states: The step functions that have a `state_dict`, by the names of their phases.
     """
 
     def __init__(
@@ -48,19 +51,20 @@ class TrainState:
         precision: str = "fp32",
         accumulate: int = 1,
         clip_norm: float | None = None,
-        ema: float | None = None,
+        ema: float | EMA | None = None,
         on_nonfinite: str = "raise",
+        closure: bool | None = None,
     ) -> None:
         one_of("precision", precision, list(PRECISIONS))
         one_of("on_nonfinite", on_nonfinite, ("raise", "skip"))
-        if ema is not None:
-            ema = real_number("ema", ema, "a decay from 0 to below 1, such as 0.999, or None", below=1)
+        one_of("closure", closure, (None, False, True))
         self.model, self.modules = model, modules_of(model, loss_fn)
         self.device = choose_device(device, model)
         self.precision = precision
         self.accumulate = whole_number("accumulate", accumulate)
         self.skips_nonfinite = on_nonfinite == "skip"
-        self.average = None if ema is None else WeightAverage(model, ema)
+        self.average = None if ema is None else WeightAverage(model, as_ema(ema))
+        self._closure = closure
         self.has_phases = isinstance(optimizer, Sequence)
         if isinstance(optimizer, Sequence):
             check_phases(optimizer, loss_fn=loss_fn, step=step, scheduler=scheduler, clip_norm=clip_norm)
@@ -76,6 +80,9 @@ class TrainState:
             move(module, self.device)
         for phase in self.phases:
             align_state(phase.optimizer)
+        self.optimizer_modes = OptimizerModes(phase.optimizer for phase in self.phases)
+        holders = {phase.name: state_holder(phase.forward.function, self.modules.values()) for phase in self.phases}
+        self.step_states = {name: holder for name, holder in holders.items() if holder is not None}
 
     def parameters(self) -> dict[str, Tensor]:
         """The parameters of the model and of any loss module, by their names without wrappers."""
@@ -105,19 +112,42 @@ class TrainState:
             align_state(phase.optimizer)
         if self.average is not None:
             self.average.start()
+        self.optimizer_modes.train()
 
     def finish_run(self) -> None:
+        self.optimizer_modes.eval()
         if self.average is not None:
             self.average.finish()
 
-    def averaged(self) -> contextlib.AbstractContextManager[None]:
-        """A context in which the model has the weights that are scored: with `ema`, the average."""
-        return contextlib.nullcontext() if self.average is None else self.average.applied()
+    def forward_state(self) -> ForwardState:
+        return ForwardState(self.modules.values(), self.step_states.values())
+
+    def broadcast_buffers(self, communicator: Communicator) -> None:
+        """Give all ranks rank 0's buffers and their averages, which are the ones that are scored and saved."""
+        broadcast_buffers(self.modules.values(), communicator)
+        if self.average is not None:
+            communicator.broadcast_tensors(self.average.buffers())
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """A context in which the model has the weights that are scored: the optimizer's eval ones, or the EMA."""
+        with self.optimizer_modes.in_eval_mode(), self.average.applied() if self.average else contextlib.nullcontext():
+            yield
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The same, and whatever is run in it leaves no trace in the model or the step functions."""
+        with self.averaged(), left_unchanged(self.modules.values(), self.step_states.values()):
+            yield
 
     def weights(self) -> dict[str, Any]:
         """A copy, on the CPU, of the weights that are scored."""
         with self.averaged():
             return {name: copy_to_cpu(gathered(bare_state(module))) for name, module in self.modules.items()}
+
+    def can_load(self, state: Mapping[str, Any]) -> bool:
+        """Whether the model still has the tensors that it had when `weights` gave this."""
+        return has_same_tensors(self.model, state["model"])
 
     def load_weights(self, state: Mapping[str, Any]) -> None:
         """Load what `weights` or `state_dict` gave. Any average is of other weights, so it is dropped."""
@@ -131,12 +161,13 @@ class TrainState:
         return {
             **{name: bare_state(module) for name, module in self.modules.items()},
             "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
-            "ema": None if self.average is None else self.average.state_dict(),
+            **({"ema": None} if self.average is None else self.average.state_dict()),
             "updates": [phase.state_dict(parameters) for phase in self.phases],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Load a checkpoint, with what a callback had unfrozen or added to the optimizer by then."""
+        """Load a checkpoint, with what a callback had pruned, unfrozen or added to the optimizer by then."""
+        match_pruning(self.model, state["model"])
         parameters, weights = self.parameters(), state["model"]
         self.load_weights(state)
         if state["frozen"] is not None:
@@ -147,7 +178,7 @@ class TrainState:
         for phase, saved in zip(self.phases, state["updates"], strict=True):
             phase.load_state_dict(saved, parameters, keep_dtypes=same_dtypes)
         if self.average is not None:
-            self.average.load_state_dict(state["ema"] or {})
+            self.average.load_state_dict(state)
 
     def _phase(
         self, optimizer: Any, loss_fn: Any, step: Any, scheduler: Any, clip_norm: float | None, **identity: Any
@@ -157,7 +188,8 @@ class TrainState:
             clip_norm = real_number("clip_norm", clip_norm, "a number above 0, or None", least=1e-300)
         forward = forward_for(loss_fn, step, self.device, self.precision)
         scaler = torch.amp.GradScaler(self.device.type) if self.precision == "fp16" else None
-        return PhaseState(optimizer, forward, as_schedule(scheduler, optimizer), clip_norm, scaler, **identity)
+        schedule, closure = as_schedule(scheduler, optimizer), uses_closure(optimizer, self._closure, self.precision)
+        return PhaseState(optimizer, forward, schedule, clip_norm, scaler, closure, **identity)
 
 
 def modules_of(model: object, loss_fn: object) -> dict[str, nn.Module]:
@@ -172,38 +204,3 @@ def move(module: nn.Module, device: torch.device) -> None:
     first = next(module.parameters(), None)
     if first is None or first.device != device:
         module.to(device)
-
-
-def copy_to_cpu(state: dict[str, Any]) -> dict[str, Any]:
-    """A copy of a module's `state_dict` on the CPU, with tied weights still tied."""
-    copied = copy.copy(state)
-    copies: dict[object, torch.Tensor] = {}
-    for name, value in state.items():
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            key = tied_key(value)
-            if key not in copies:
-                copies[key] = value.detach().to("cpu", copy=True)
-            copied[name] = copies[key]
-        else:
-            copied[name] = copy.deepcopy(value)
-    return copied
-
-
-def load_bare_state(model: nn.Module, state: Mapping[str, Any]) -> None:
-    """Load what `bare_state` gave, strictly, whether or not either model is compiled, wrapped in DDP or sharded."""
-    for path, part in model.named_modules():  # a buffer that starts as None may have been filled since
-        for name in [name for name, buffer in torch_compat.buffers_of(part).items() if buffer is None]:
-            if (saved := state.get(bare_name(model, f"{path}.{name}".lstrip(".")))) is not None:
-                setattr(part, name, saved.to(device_of(model), copy=True))
-    live = model.state_dict()
-    names = {bare_name(model, name): name for name in live}
-    renamed: Any = OrderedDict((names.get(name, name), value) for name, value in state.items())
-    renamed |= {name: sharded_like(live.get(name), value) for name, value in renamed.items()}
-    torch_compat.set_module_versions(renamed, torch_compat.module_versions(live) or {})
-    try:
-        model.load_state_dict(renamed)
-    except RuntimeError as error:
-        raise CheckpointError(
-            f"the saved weights do not fit the model, whose tensors change as it trains: {error}\n"
-            "Give them their final shapes before fit, or keep them with get_extra_state and set_extra_state."
-        ) from error

@@ -19,6 +19,7 @@ from treadle.training.evaluation.analysis import Analysis
 from treadle.training.evaluation.best import Best
 from treadle.training.hooks.callbacks import Callbacks
 from treadle.training.state import TrainState
+from treadle.training.step.ema import EMA
 from treadle.training.step.forward import LossFunction, StepFunction
 from treadle.training.step.phases import Phase
 
@@ -32,6 +33,7 @@ class Trainer:
         optimizer: A torch optimizer. For several, give a list of `Phase`s, each with its step, scheduler and clipping.
         loss_fn: `loss_fn(preds, targets)`, for batches of `(inputs, targets)`.
         step: `step(model, batch)`, in place of `loss_fn`. It returns a mean loss or an `Output`.
+            If it has `state_dict` and `load_state_dict`, it is saved with the run.
         eval_step: The same for evaluation, if that differs from training.
         scheduler: `per_step(s)`, `per_epoch(s)`, or a `ReduceLROnPlateau`, `OneCycleLR` or `CyclicLR`.
         metrics: For validation: `{name: object with update(preds, targets), compute() and reset()}`.
@@ -39,10 +41,11 @@ class Trainer:
         precision: Mixed precision for the forward pass. The weights keep their own dtype.
         accumulate: Gradient accumulation: the number of batches in one step.
         clip_norm: Gradient clipping: the largest norm that all gradients together may have.
-        ema: The decay of a moving average of the weights, which validation and the best model then use.
+        ema: A moving average of the weights, which validation and the best model then use: its decay, or an `EMA`.
         on_nonfinite: What a NaN or an infinity does: end the run with an error, or skip that update.
         callbacks: Objects with some of `on_start`, `on_step`, `on_log`, `on_validation` and `on_end`.
         progress: Whether to show progress.
+        closure: Whether `optimizer.step` gets one, as SAM needs. By default only if it is required, as for L-BFGS.
     """
 
     def __init__(
@@ -59,10 +62,11 @@ class Trainer:
         precision: Literal["fp32", "bf16", "fp16"] = "fp32",
         accumulate: int = 1,
         clip_norm: float | None = None,
-        ema: float | None = None,
+        ema: float | EMA | None = None,
         on_nonfinite: Literal["raise", "skip"] = "raise",
         callbacks: Iterable[Any] = (),
         progress: bool = True,
+        closure: bool | None = None,
     ) -> None:
         checked_callbacks = Callbacks(self, callbacks)
         state = TrainState(
@@ -77,6 +81,7 @@ class Trainer:
             clip_norm=clip_norm,
             ema=ema,
             on_nonfinite=on_nonfinite,
+            closure=closure,
         )
         self._engine = Engine(state, checked_callbacks, eval_step, metrics, progress)
 

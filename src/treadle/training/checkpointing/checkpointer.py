@@ -47,6 +47,7 @@ class Checkpointer:
         self._saved_best: object = None
         # Refuse now, and not at the first save, any state that a checkpoint cannot hold.
         portable({**run.state.state_dict(), "callbacks": run.callbacks.state_dict()}, move=None)
+        run.step_states()
 
     @contextlib.contextmanager
     def opened(self, progress: Progress, seed_is_declared: bool) -> Iterator[None]:

@@ -13,8 +13,9 @@ from treadle.runs.experiment import Change, changes_between, refuse_unaccepted
 from treadle.training.checkpointing.run_state import RunState
 from treadle.training.checkpointing.signature import Signature, prefix_of, setting_name
 from treadle.training.mistakes.rates import check_schedule_length, overrun
-from treadle.training.step.optimizers import group_names
+from treadle.training.step.optimizers import group_names, unpruned
 from treadle.training.step.phases import PhaseState
+from treadle.training.step.schedules import differing_rate
 
 
 def resume(run: RunState, signature: Signature, checkpoint: dict[str, Any]) -> list[Change]:
@@ -22,6 +23,7 @@ def resume(run: RunState, signature: Signature, checkpoint: dict[str, Any]) -> l
     changes = changes_between(checkpoint["experiment"], signature)
     if checkpoint["best"] is None or checkpoint["best"]["best"] is None:  # nothing depends on the rule yet
         changes = [change for change in changes if change.name != "best"]
+    changes += _changed_rates(run, checkpoint, changes)
     refuse_unaccepted(changes, run.config.accept_changes, str(run.config.run_dir))
     _refuse_other_groups(run, checkpoint)
     changed = {change.name for change in changes}
@@ -41,6 +43,28 @@ def resume(run: RunState, signature: Signature, checkpoint: dict[str, Any]) -> l
             for _ in range(ticks):
                 phase.schedule.tick(phase.schedule.unit)
     return changes
+
+
+def _changed_rates(run: RunState, checkpoint: Mapping[str, Any], known: list[Change]) -> list[Change]:
+    """A schedule that is a function has no settings to compare, so compare the rate that it gives at the saved step."""
+    if any("schedule." in change.name or change.name == "phases" for change in known):
+        return []
+
+    def compare() -> list[Change]:
+        pairs = zip(run.state.phases, checkpoint["updates"], strict=False)
+        rates = {
+            p: differing_rate(p.schedule, saved["schedule"]) for p, saved in pairs if p.schedule and saved["schedule"]
+        }
+        return [Change(f"{prefix_of(phase)}schedule.rate", *pair) for phase, pair in rates.items() if pair]
+
+    if not compare():
+        return []
+    before = copy.deepcopy(run.callbacks.state_dict())
+    run.callbacks.load_state_dict(copy.deepcopy(checkpoint["callbacks"]))  # the function may read a callback's state
+    try:
+        return compare()
+    finally:
+        run.callbacks.load_state_dict(before)
 
 
 def _check_schedule(run: RunState, phase: PhaseState, saved: Any, old_budget: Mapping[str, Any], replayed: int) -> None:
@@ -65,12 +89,13 @@ def _check_schedule(run: RunState, phase: PhaseState, saved: Any, old_budget: Ma
 
 def _refuse_other_groups(run: RunState, checkpoint: Mapping[str, Any]) -> None:
     """Parameter groups that the run had added are added again on loading. Any other difference cannot be mended."""
-    live = [group_names(phase.optimizer, run.state.parameters()) for phase in run.state.phases]
-    saved = [phase["groups"] for phase in checkpoint["updates"]]
+    live = [unpruned(group_names(phase.optimizer, run.state.parameters())) for phase in run.state.phases]
+    saved = [unpruned(phase["groups"]) for phase in checkpoint["updates"]]
     if len(live) != len(saved) or any(now != then[: len(now)] for now, then in zip(live, saved, strict=True)):
         raise ResumeError(
             f"the optimizer has parameter groups that it lacked when {run.config.run_dir} was saved. "
-            "Build it afresh, as at the start of the run."
+            "Build it afresh, as at the start of the run. If a callback has renamed or replaced parameters since, "
+            "end the run there, and begin another with the changed model."
         )
 
 

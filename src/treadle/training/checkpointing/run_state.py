@@ -4,9 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from treadle.core.batch import to_device
+from treadle.core.digests import digest
+from treadle.core.errors import ResumeError
 from treadle.distributed.communicator import Communicator
 from treadle.runs.experiment import Change, flattened
 from treadle.runs.history import History
+from treadle.runs.portable import portable
 from treadle.training.config import FitConfig
 from treadle.training.evaluation.best import BestTracker
 from treadle.training.position import Position, RunLength, RunSeeds
@@ -41,7 +45,7 @@ class RunState:
         self.history = History()
         self.meter = Meter(communicator)
         self.best = None if config.best is None else BestTracker(config.best, config.monitor)
-        self.guard = NonFiniteGuard(state.modules.values())
+        self.guard = NonFiniteGuard(state.modules.values(), state.forward_state)
 
     @property
     def stopped_early(self) -> bool:
@@ -68,7 +72,26 @@ class RunState:
             "meter": self.meter.state_dict(),
             "best": None if self.best is None else self.best.state_dict(),
             "callbacks": self.callbacks.state_dict(),
+            "steps": self.communicator.all_gather_object(self.step_states()) if self.state.step_states else None,
+            # What `load_weights` gives as the last weights, if they cannot be read from the rest.
+            "eval_model": self.state.weights()["model"] if self.state.optimizer_modes else None,
         }
+
+    def step_states(self) -> dict[str, Any]:
+        """The state of this rank's step functions, by the names of their phases."""
+        return {name: portable(holder.state_dict(), "step") for name, holder in self.state.step_states.items()}
+
+    def own_step_states(self, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+        """The same from a checkpoint, which has those of all ranks."""
+        of_ranks: list[dict[str, Any]] = checkpoint.get("steps") or [{}]
+        if len(of_ranks) == self.communicator.world_size:
+            return of_ranks[self.communicator.rank]
+        if len(set(map(digest, of_ranks))) > 1:
+            raise ResumeError(
+                f"step has another state on each of the {len(of_ranks)} ranks that saved {self.config.run_dir}, "
+                "so it does not carry over. Continue on as many ranks as before."
+            )
+        return of_ranks[0]
 
     def load_progress(self, checkpoint: Mapping[str, Any]) -> None:
         """Load the pieces that Treadle made. One that is None in the checkpoint stays as it was built."""
@@ -84,7 +107,10 @@ class RunState:
 
     def load_users_objects(self, checkpoint: Mapping[str, Any]) -> None:
         """Load the rest: the model, the optimizers, the schedulers and the callbacks."""
+        step_states = self.own_step_states(checkpoint)
         self.state.load_state_dict(checkpoint)
+        for name in step_states.keys() & self.state.step_states.keys():
+            self.state.step_states[name].load_state_dict(to_device(step_states[name], self.state.device))
         self.callbacks.load_state_dict(checkpoint["callbacks"])
 
 

@@ -14,6 +14,7 @@ from treadle.core.modules import bare_name
 from treadle.runs.experiment import flattened, plain
 from treadle.training.checkpointing.run_state import RunState
 from treadle.training.state import TrainState
+from treadle.training.step.ema import ema_setting
 from treadle.training.step.losses import is_torchs_module, settings_of
 from treadle.training.step.optimizers import group_names
 from treadle.training.step.phases import PhaseState
@@ -35,13 +36,12 @@ def signature_of(run: RunState) -> Signature:
     signature = {
         "config": config.config,
         "seed": run.seeds.run,
-        "model": _shapes(state.model),
         "loss_fn": {} if loss is None or is_torchs_module(loss) else _shapes(loss),
         "phases": [phase.name for phase in state.phases if phase.name],
         "accumulate": run.length.window_size,
         "precision": state.precision,
         "clip_norm": None if state.has_phases else state.phases[0].clip_norm,
-        "ema": None if state.average is None else state.average.decay,
+        "ema": None if state.average is None else ema_setting(state.average.rule),
         "train": config.train.describe(),
         "valid.sets": list(valid),
         **{name: {k: v for k, v in data.items() if k.startswith(_CONTENT)} for name, data in valid.items()},
@@ -66,8 +66,15 @@ def _initial_settings(state: TrainState) -> Signature:
     """The settings that a run may change, as the user made them."""
     initial, final = _SETTINGS.get(state.phases[0].optimizer, ({}, {}))
     settings = _settings(state)
+    if settings == final and _model_names(initial) != _model_names(final):  # it has pruned the model
+        return initial
     as_a_run_left_them = [name for name, value in settings.items() if name in final and final[name] == value]
-    return settings | {name: initial[name] for name in as_a_run_left_them if name in initial}
+    kept = [name for name in as_a_run_left_them if name in initial and not name.startswith("model.")]
+    return settings | {name: initial[name] for name in kept}
+
+
+def _model_names(settings: Signature) -> set[str]:
+    return {name for name in settings if name.startswith("model.")}
 
 
 def prefix_of(phase: PhaseState) -> str:
@@ -82,7 +89,8 @@ def setting_name(key: str, group: int) -> str:
 
 def _settings(state: TrainState) -> Signature:
     parameters = state.parameters()
-    settings = flattened({"trainable": {name: parameter.requires_grad for name, parameter in parameters.items()}})
+    trainable = {name: parameter.requires_grad for name, parameter in parameters.items()}
+    settings = flattened({"model": _shapes(state.model), "trainable": trainable})
     for phase in state.phases:
         settings |= {prefix_of(phase) + name: value for name, value in _settings_of(phase, parameters).items()}
     return {name: _recordable(value) for name, value in settings.items()}
@@ -97,6 +105,7 @@ def _settings_of(phase: PhaseState, parameters: Mapping[str, Tensor]) -> Signatu
             "optimizer.class": type(phase.optimizer).__name__,
             "optimizer.parameters": f"{'+'.join(str(len(group)) for group in groups)} tensors ({digest})",
             "schedule": {"class": None} if phase.schedule is None else phase.schedule.settings(),
+            "closure": phase.uses_closure,
             **({"every": phase.every, "clip_norm": phase.clip_norm} if phase.name else {}),
         }
     )

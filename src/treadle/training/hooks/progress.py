@@ -61,6 +61,13 @@ class ShowProgress:
         saved = f" Saved in {self.run_dir}; run it again to continue." if self.run_dir else ""
         self.progress.say(f"Interrupted at step {self.position.step}.{saved}")
 
+    def say_best_not_restored(self, step: int) -> None:
+        kept = f" They are in {self.run_dir / 'best.pt'}." if self.run_dir else ""
+        self.progress.say(
+            f"The model keeps its last weights, of step {self.position.step}: its tensors have changed, as by pruning, "
+            f"so the best weights, of step {step}, no longer fit it.{kept}"
+        )
+
     def summarize(self, status: str, seconds: float, best: Mapping[str, Any] | None) -> None:
         line = f"{status.capitalize()} at step {self.position.step}, in {duration(seconds)}."
         if best is not None:

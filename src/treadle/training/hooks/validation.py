@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from treadle.distributed.models import broadcast_buffers
 from treadle.runs.history import History, add_row
 from treadle.training.config import FitConfig
 from treadle.training.evaluation.analysis import ClassifierResults
@@ -48,9 +47,9 @@ class Validator:
     def validate(self, record: dict[str, Any], results: ClassifierResults | None) -> dict[str, float]:
         """The scores by column. With `record`, the rest of the row, they must include the monitored one."""
         self.guard.check_weights(record["step"])
-        broadcast_buffers(self.state.modules.values(), self.evaluator.communicator)
+        self.state.broadcast_buffers(self.evaluator.communicator)
         try:
-            with self.evaluator.communicator.together(), self.state.averaged():
+            with self.evaluator.communicator.together(), self.state.evaluating():
                 scores = self._score_sets(results)
             if self.config.best is not None or schedules_of(self.state.phases, "validation"):
                 score_in(record | scores, self.config.monitor)

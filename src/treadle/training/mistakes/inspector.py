@@ -17,7 +17,7 @@ from treadle.training.mistakes.counts import CountWatcher
 from treadle.training.mistakes.finding import Finding, some, warn_of
 from treadle.training.mistakes.loaders import loader_findings
 from treadle.training.mistakes.loss_calls import Listener, LossCall
-from treadle.training.mistakes.rates import rate_findings
+from treadle.training.mistakes.rates import ema_findings, rate_findings
 from treadle.training.position import RunLength
 from treadle.training.state import TrainState
 from treadle.training.step.forward import Forward, LossForward, Output
@@ -210,3 +210,4 @@ class InspectFirstBatch:
         warn_of(loader_findings(self._config.train, self._config.valid.values(), self._state.model))
         for phase in self._state.phases:
             warn_of(rate_findings(phase, self._length))
+        warn_of(ema_findings(self._state.average, self._length))

@@ -1,4 +1,4 @@
-"""Mistakes in a learning-rate schedule: one that is shorter than the run, or that lowers the rate too soon."""
+"""Settings that do not fit the run's length: a learning-rate schedule that ends too soon, or too slow an EMA."""
 
 import contextlib
 import copy
@@ -12,6 +12,7 @@ from treadle.core.errors import ConfigError, warn
 from treadle.core.ranks import rank, ranks
 from treadle.training.mistakes.finding import Finding
 from treadle.training.position import RunLength
+from treadle.training.step.ema import WeightAverage
 from treadle.training.step.optimizers import clone_optimizer
 from treadle.training.step.phases import PhaseState
 from treadle.training.step.schedules import Schedule
@@ -61,13 +62,13 @@ def coming_rates(schedule: Schedule, optimizer: Any) -> Iterator[list[float]]:
     clone = clone_optimizer(optimizer, with_state=False)
     shared = [each for each in getattr(schedule.scheduler, "lr_lambdas", ()) if isinstance(each, types.MethodType)]
     with contextlib.suppress(Exception):
-        scheduler = copy.deepcopy(schedule.scheduler, {id(optimizer): clone} | {id(each): each for each in shared})
+        schedule = copy.deepcopy(schedule, {id(optimizer): clone} | {id(each): each for each in shared})
         yield [float(group["lr"]) for group in clone.param_groups]
         with warnings.catch_warnings(action="ignore"):  # that the optimizer has not made a step
-            scheduler.step()
+            schedule.tick(schedule.unit)
         while True:
             yield [float(group["lr"]) for group in clone.param_groups]
-            scheduler.step()
+            schedule.tick(schedule.unit)
 
 
 def rate_findings(phase: PhaseState, run_length: RunLength) -> Iterator[Finding]:
@@ -99,6 +100,20 @@ def rate_findings(phase: PhaseState, run_length: RunLength) -> Iterator[Finding]
     elif length is None and len(rates) == horizon >= 8 and any(rates) and not any(rates[3 * horizon // 4 :]):
         end = max(step for step, rate in enumerate(rates, 1) if rate)
         yield Finding("schedule-length", f"scheduler: the rate is 0 after step {end}. Give it {STEPS_OF_A_RUN} steps.")
+
+
+def ema_findings(average: WeightAverage | None, run_length: RunLength) -> Iterator[Finding]:
+    """Whether a weight average will still be mostly the initial weights when the run ends."""
+    steps = run_length.left()["step"]
+    if average is None or steps is None or average.rule.warmup or callable(decay := average.rule.decay):
+        return
+    if (steps := steps + average.updates) < round(1 / (1 - decay)):
+        yield Finding(
+            "ema-too-slow",
+            f"ema={decay:g} averages over about {1 / (1 - decay):,.0f} steps, and the run has {steps:,}, so the "
+            f"weights that are scored stay {decay**steps:.0%} the initial ones. Use "
+            f"ema=treadle.EMA({decay:g}, warmup=True), or a lower decay.",
+        )
 
 
 def _collapse(rates: list[float], horizon: int) -> int | None:

@@ -57,6 +57,9 @@ class AllReduce(GradientReducer):
             self._communicator.broadcast_tensors_now(getattr(module, name) for module, name in self._buffers)
         return count, all(finite)
 
+    def _of_all_ranks(self, values: list[tuple[float, float]]) -> list[tuple[float, float]]:
+        return [value for of_rank in self._communicator.all_gather_object(values) for value in of_rank]
+
     def _own_batches(self, window: Window) -> list[Batch]:
         return [batch for batch in window.batches if self._communicator.owns(batch.number)]
 

@@ -166,6 +166,8 @@ def check_function(name: str, function: object, usage: str) -> None:
 
 def _checked_loss(loss: Any) -> Tensor:
     if isinstance(loss, Tensor) and loss.numel() == 1:
+        if loss.dtype.is_complex:
+            raise ConfigError("the loss is a complex number. Make it real, as with (preds - targets).abs().mean().")
         return loss
     got = f"has shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
     raise ConfigError(

@@ -1,7 +1,7 @@
 """Finding NaNs and infinities, and undoing what they did."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from treadle.core.errors import NonFiniteError
 from treadle.distributed.sharding import local
 from treadle.training.step.result import BatchMetrics
+from treadle.training.step.side_effects import ForwardState
 
 _REMEDY = (
     "Look for NaNs in the data and for a log, root or division at zero; lower the learning rate, or set "
@@ -33,10 +34,9 @@ def loss_error(metrics: Iterable[BatchMetrics], parameters: Iterable[Tensor] = (
 class NonFiniteGuard:
     """Watches the parameters and buffers of some modules. Those that start out non-finite, as masks do, are exempt."""
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._modules = list(modules)
+    def __init__(self, modules: Iterable[nn.Module], forward_state: Callable[[], ForwardState]) -> None:
+        self._modules, self._forward_state = list(modules), forward_state
         self._exempt = set(_non_finite(self._tensors()))
-        self._saved_buffers: list[tuple[nn.Module, str, Tensor]] = []
 
     def check_weights(self, step: int) -> None:
         """Raise if a parameter or a buffer is no longer finite, which a finite loss does not rule out."""
@@ -48,24 +48,12 @@ class NonFiniteGuard:
         buffers = (pair for module in self._modules for pair in module.named_buffers())
         return self._exempt.issuperset(_non_finite(buffers))
 
-    def save_buffers(self) -> None:
-        """Copy the buffers before a step, since a forward pass updates BatchNorm's before its loss is known."""
-        self._saved_buffers = [
-            (module, name, buffer.clone())
-            for root in self._modules
-            for module in root.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if not nn.parameter.is_lazy(buffer)
-        ]
+    def before_step(self) -> None:
+        """Copy what a forward pass changes before its loss is known, such as BatchNorm's statistics."""
+        self._before_step = self._forward_state()
 
-    @torch.no_grad()
-    def restore_buffers(self) -> None:
-        for module, name, saved in self._saved_buffers:
-            live = getattr(module, name)
-            if live is not None and live.shape == saved.shape:
-                live.copy_(saved)
-            else:
-                setattr(module, name, saved)
+    def undo_step(self) -> None:
+        self._before_step.restore()
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         for module in self._modules:
@@ -76,10 +64,11 @@ class NonFiniteGuard:
 def _non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
     """The names of the tensors that hold a NaN or an infinity."""
     tensors = [
-        (name, local(tensor).detach())
+        (name, _as_real(local(tensor).detach()))
         for name, tensor in named
         if not nn.parameter.is_lazy(tensor)
-        and tensor.dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+        and (tensor.is_floating_point() or tensor.is_complex())
+        and tensor.dtype.itemsize > 1  # torch can do no arithmetic in 8 bits, so neither can an optimizer
         and tensor.layout == torch.strided
         and local(tensor).numel()
         and not tensor.is_meta
@@ -91,3 +80,7 @@ def _non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
     finite_sums = torch.stack([tensor.sum().isfinite().to(device) for _, tensor in tensors]).tolist()
     suspects = [pair for pair, is_finite in zip(tensors, finite_sums, strict=True) if not is_finite]
     return [name for name, tensor in suspects if not torch.stack(tensor.aminmax()).isfinite().all()]
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

@@ -23,18 +23,45 @@ def check_optimizer(optimizer: object, modules: Collection[nn.Module], precision
             f"optimizer must be a torch optimizer, as in torch.optim.AdamW(model.parameters()), but is "
             f"{optimizer!r}. Check the order of the arguments."
         )
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is inspect.Parameter.empty:
-        raise ConfigError(
-            f"optimizer: {type(optimizer).__name__} needs a closure to run the forward pass several times a "
-            "step, which Treadle does not give. Use a first-order optimizer."
-        )
     parameters = parameters_of(optimizer)
     _refuse_unsharded(optimizer, modules)
     if len(_foreign_parameters(optimizer, modules)) == len(parameters):
         raise ConfigError("optimizer has none of this model's parameters. Build it from model.parameters().")
     if precision == "fp16" and any(p.dtype == torch.float16 and p.requires_grad for p in parameters):
         raise ConfigError('precision="fp16" keeps the weights in float32. Leave out model.half().')
+    if precision == "fp16" and any(p.is_complex() and p.requires_grad for p in parameters):
+        raise ConfigError('precision="fp16" cannot unscale complex gradients. Use "fp32" or "bf16".')
+
+
+def uses_closure(optimizer: Optimizer, closure: bool | None, precision: str) -> bool:
+    """Resolve the Trainer's `closure` argument for one optimizer."""
+    name, signature = type(optimizer).__name__, inspect.signature(type(optimizer).step)
+    may_have_one, may_lack_one = _accepts(signature, optimizer, None), _accepts(signature, optimizer)
+    closure = not may_lack_one if closure is None else closure
+    if not (may_have_one if closure else may_lack_one):
+        needs = "takes no closure" if may_lack_one else "needs a closure" if may_have_one else "needs other arguments"
+        raise ConfigError(f"optimizer: {name}.step {needs}. Leave out closure=, or give it step(self, closure=None).")
+    if closure and precision == "fp16":
+        raise ConfigError(
+            f'precision="fp16" scales the loss, which torch cannot do in the closure of {name}. Use "bf16".'
+        )
+    if closure and any(map(is_sharded, parameters_of(optimizer))):
+        raise ConfigError(f"a closure is not supported with fully_shard. Give {name} a model that is not sharded.")
+    return closure
+
+
+def _accepts(signature: inspect.Signature, *arguments: Any) -> bool:
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """Those that it wraps and whose state is not its own, as with SAM, by their attributes' names."""
+    inner = {name: value for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
+    return {name: each for name, each in inner.items() if each.state is not optimizer.state}
 
 
 def refuse_mixed_sharding(optimizer: Optimizer, *, is_scaled: bool) -> None:
@@ -84,6 +111,11 @@ def group_names(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> list[
     """The names of the parameters in each group."""
     names = {id(parameter): name for name, parameter in parameters.items()}
     return [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
+
+
+def unpruned(groups: list[list[str | None]]) -> list[list[str | None]]:
+    """`group_names` without the suffix that pruning gives a parameter."""
+    return [[name and name.removesuffix("_orig") for name in group] for group in groups]
 
 
 def load_optimizer(optimizer: Optimizer, state: dict[str, Any], *, keep_dtypes: bool) -> None:

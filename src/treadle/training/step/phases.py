@@ -15,7 +15,7 @@ from treadle.data.sources.windows import Window
 from treadle.training.step.ema import WeightAverage
 from treadle.training.step.forward import Forward, StepFunction
 from treadle.training.step.nonfinite import non_finite_error
-from treadle.training.step.optimizers import group_names, load_optimizer, parameters_of
+from treadle.training.step.optimizers import group_names, inner_optimizers, load_optimizer, parameters_of
 from treadle.training.step.result import MOST_IDLE, Skip, Step, StepResult
 from treadle.training.step.schedules import Schedule, Unit
 
@@ -71,6 +71,7 @@ class PhaseState:
     schedule: Schedule | None = None
     clip_norm: float | None = None
     scaler: torch.amp.GradScaler | None = None
+    uses_closure: bool = False
     name: str = ""
     every: int = 1
     index: int = 0  # among the Trainer's phases
@@ -87,12 +88,19 @@ class PhaseState:
             "scaler": None if self.scaler is None else self.scaler.state_dict(),
             "groups": group_names(self.optimizer, parameters),
             "lr": self.lr,
+            "inner": {name: inner.state_dict() for name, inner in inner_optimizers(self.optimizer).items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor], keep_dtypes: bool) -> None:
         for names in state["groups"][len(self.optimizer.param_groups) :]:
             self.optimizer.add_param_group({"params": [parameters[name] for name in names]})
+        inner = inner_optimizers(self.optimizer)
+        sharing_groups = [each for each in inner.values() if each.param_groups is self.optimizer.param_groups]
+        for name, saved in state.get("inner", {}).items():
+            load_optimizer(inner[name], saved, keep_dtypes=keep_dtypes)
         load_optimizer(self.optimizer, state["optimizer"], keep_dtypes=keep_dtypes)
+        for each in sharing_groups:  # loading has given each its own
+            each.param_groups = self.optimizer.param_groups
         self.lr = state["lr"]
         if self.schedule is not None and state["schedule"] is not None:
             self.schedule.load_state_dict(state["schedule"])

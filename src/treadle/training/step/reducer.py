@@ -1,14 +1,16 @@
 """Gradient accumulation: making the gradients of a window's batches add up to that of its mean loss."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+import torch
 from torch import Tensor
 
 from treadle.data.sources.windows import Batch, Window
 from treadle.training.step.forward import Output
 from treadle.training.step.optimizers import parameters_of
 from treadle.training.step.phases import PhaseState
+from treadle.training.step.result import BatchMetrics
 
 _NOTHING_TO_DO = contextlib.nullcontext()
 
@@ -56,6 +58,16 @@ class GradientReducer:
                 if parameter.grad is not None:
                     parameter.grad.mul_(self._divisor / self._count)
         return self._count, is_finite
+
+    def mean_loss(self, metrics: Sequence[BatchMetrics]) -> Tensor:
+        """The loss whose gradient `finish` has completed, the same on all ranks. This waits for the device."""
+        losses = self._of_all_ranks([(float(batch.values["loss"]), batch.count) for batch in metrics])
+        total = sum(count for _, count in losses)
+        weighted = sum(loss if self._summed else loss * (count / total) for loss, count in losses)
+        return torch.tensor(weighted, dtype=torch.float64, device="cpu")
+
+    def _of_all_ranks(self, values: list[tuple[float, float]]) -> list[tuple[float, float]]:
+        return values
 
     def _estimate_count(self, batch: Batch, count: float) -> float:
         """Assume that the batches to come have the same count for each example as this one."""

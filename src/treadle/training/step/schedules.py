@@ -1,6 +1,10 @@
 """Learning-rate schedulers, each with the unit that it counts in."""
 
+import functools
 import inspect
+import math
+import re
+import types
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -27,14 +31,28 @@ class Schedule:
         if isinstance(scheduler, torch_schedulers.ReduceLROnPlateau) and unit != "validation":
             raise ConfigError(f"ReduceLROnPlateau steps at each validation. Pass it as scheduler= without per_{unit}.")
         self.scheduler = scheduler
+        self._told_by = None if unit == "validation" else _method_to_tell(scheduler, unit)
+        self._groups = len(_groups_of(scheduler))
         self.unit = unit
         self.ticks = 0
 
     def tick(self, unit: Unit, *score: float) -> None:
         """Step the scheduler, if it counts in `unit`. A tick is one such call of its `step`."""
-        if unit == self.unit:
-            self.scheduler.step(*score)
-            self.ticks += 1
+        if unit != self.unit:
+            return
+        self.ticks += 1
+        has_new_groups = len(_groups_of(self.scheduler)) > self._groups
+        if self._told_by is not None and has_new_groups:  # it would leave them out without a word
+            raise self._cannot_take_groups()
+        try:
+            if self._told_by is None:
+                self.scheduler.step(*score)
+            else:
+                getattr(self.scheduler, self._told_by)(self.ticks)
+        except (ValueError, KeyError, IndexError) as error:
+            if has_new_groups:
+                raise self._cannot_take_groups() from error
+            raise
 
     def done(self) -> int:
         """The ticks made, as the scheduler counts them."""
@@ -67,6 +85,13 @@ class Schedule:
         self.scheduler.load_state_dict(state["scheduler"])
         self.ticks = state["ticks"]
 
+    def _cannot_take_groups(self) -> ConfigError:
+        return ConfigError(
+            f"a parameter group was added to the optimizer, and the {type(self.scheduler).__name__} knows only those "
+            "that it was built on. Give the optimizer all of its groups from the start, with requires_grad_(False) on "
+            "those that are to wait, and have the callback call requires_grad_(True)."
+        )
+
 
 def per_step(scheduler: Any) -> Schedule:
     """Step `scheduler` after every update, whatever `accumulate` is."""
@@ -96,6 +121,52 @@ def as_schedule(scheduler: Any, optimizer: torch.optim.Optimizer) -> Schedule | 
     if getattr(schedule.scheduler, "optimizer", optimizer) is not optimizer:
         raise ConfigError("scheduler was built on another optimizer. Build it on the one given to the Trainer.")
     return schedule
+
+
+def differing_rate(schedule: Schedule, state: Mapping[str, Any]) -> tuple[float, float] | None:
+    """The rate in a saved state and the one that `schedule` gives there, if a `LambdaLR` has another function now."""
+    for scheduler, saved in zip(_nested(schedule.scheduler), _nested_states(state["scheduler"]), strict=False):
+        if type(scheduler) is not torch_schedulers.LambdaLR or saved.get("last_epoch", 0) < 1:
+            continue
+        for function, base, rate in zip(
+            scheduler.lr_lambdas, saved["base_lrs"], torch_compat.last_rates(saved), strict=False
+        ):
+            if not isinstance(function, types.FunctionType | types.MethodType | functools.partial):
+                continue  # an object, whose attributes are saved
+            new, again = (float(base * function(saved["last_epoch"])) for _ in range(2))
+            if new == again and not math.isclose(new, float(rate), rel_tol=1e-6):  # unless it draws at random
+                return float(rate), new
+    return None
+
+
+def _method_to_tell(scheduler: Any, unit: Unit) -> str | None:
+    """The method that takes the number of steps or epochs done, as timm's schedulers have. None if `step()` will do."""
+    name = type(scheduler).__name__
+    parameters = inspect.signature(scheduler.step).parameters.values()
+    required = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if not required:
+        return None
+    holds_plateau = any(isinstance(each, torch_schedulers.ReduceLROnPlateau) for each in vars(scheduler).values())
+    if len(required) > 1 or holds_plateau or re.search("metric|loss|score|acc", required[0]):
+        raise ConfigError(
+            f"scheduler: per_{unit} can give {name}.step the number of the {unit}, and nothing else. To follow a "
+            "validation score, use torch.optim.lr_scheduler.ReduceLROnPlateau."
+        )
+    counts_epochs = getattr(scheduler, "t_in_epochs", unit == "epoch")
+    if counts_epochs != (unit == "epoch"):
+        raise ConfigError(
+            f"scheduler: this {name} has t_in_epochs={counts_epochs}, so per_{unit} would never change the rate. Pass "
+            f"it as treadle.per_{'epoch' if counts_epochs else 'step'}(scheduler), or build it to count {unit}s."
+        )
+    return "step_update" if unit == "step" and hasattr(scheduler, "step_update") else "step"
+
+
+def _groups_of(scheduler: Any) -> list[Any]:
+    return getattr(getattr(scheduler, "optimizer", None), "param_groups", [])
+
+
+def _nested_states(state: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    return [state, *(each for inner in torch_compat.inner_states(state) for each in _nested_states(inner))]
 
 
 def _nested(scheduler: Any) -> list[Any]:

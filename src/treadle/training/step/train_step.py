@@ -55,11 +55,10 @@ class TrainStep:
         """Give the parameters the gradient of the window's mean loss, over all ranks."""
         self.optimizer.zero_grad()
         if self.guard is not None:
-            self.guard.save_buffers()
+            self.guard.before_step()
         info, metrics, is_finite = window.info, list[BatchMetrics](), True
         for batch in self.reducer.start(window):
-            if info.seed is not None:
-                reseed(info.seed, RngStream.STEP, info.epoch, batch.number, self.phase.index)
+            self._seed_batch(info, batch)
             output, count = self.forward_backward(batch)
             if count:
                 metrics.append(metrics_of(output, count, self.phase.forward.summed, info.step, self.phase.name))
@@ -79,7 +78,7 @@ class TrainStep:
                 self._scaled(loss).backward()
         return output, count
 
-    def apply_gradients(self, result: StepResult) -> StepResult:
+    def apply_gradients(self, result: StepResult, closure: Callable[[], Tensor] | None = None) -> StepResult:
         """Unscale, check and clip the gradients, and then step the optimizer, the scheduler and the weight average."""
         if result.skip is None:
             result = self._unscale_check_and_clip(result)
@@ -87,16 +86,37 @@ class TrainStep:
             return self._skip(result, result.skip)
         self._seed_update(result.window)
         self.phase.note_learning_rate()
-        if self.scaler is None:
-            self.optimizer.step()
-        else:
+        if self.scaler is not None:
             self.scaler.step(self.optimizer)
             self.scaler.update()
+        elif closure is not None:
+            self.optimizer.step(closure)  # type: ignore[arg-type]
+        else:
+            self.optimizer.step()
         if self.phase.schedule is not None:
             self.phase.schedule.tick("step")
         if self.average is not None:
             self.average.update()
         return result
+
+    def recompute_gradients(self, window: Window) -> list[BatchMetrics]:
+        """The work of a closure. Nothing is checked, as a line search may try weights at which the loss is infinite."""
+        self.optimizer.zero_grad()
+        metrics = []
+        for batch in self.reducer.start(window):
+            self._seed_batch(window.info, batch)
+            output, count = self.forward_backward(batch)
+            if count:
+                metrics.append(metrics_of(output, count, self.phase.forward.summed))
+        self.reducer.finish(True)
+        if self.phase.clip_norm is not None:
+            parameters = parameters_of(self.optimizer)
+            clip_gradients(parameters, self.phase.clip_norm, gradient_norm(parameters))
+        return metrics
+
+    def _seed_batch(self, window: WindowInfo, batch: Batch) -> None:
+        if window.seed is not None:
+            reseed(window.seed, RngStream.STEP, window.epoch, batch.number, self.phase.index)
 
     def _seed_update(self, window: WindowInfo) -> None:
         """Seed any draws of the optimizer and the scheduler. Torch's own optimizers make none."""
@@ -143,7 +163,7 @@ class TrainStep:
     def _skip(self, result: StepResult, reason: Skip) -> StepResult:
         self.optimizer.zero_grad()
         if self.guard is not None:
-            self.guard.restore_buffers()
+            self.guard.undo_step()
         # After an overflow the losses themselves are right, so they still count in the means.
         return StepResult(result.window, result.metrics if reason is Skip.OVERFLOW else (), reason)
 

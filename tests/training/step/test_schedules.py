@@ -1,0 +1,133 @@
+"""Schedulers that are told the step, that meet a new parameter group, or whose function has changed."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler as schedulers
+
+import treadle
+from tests.helpers import Hooks, Weight, ones, stop_at, trainer_for
+
+
+class Told:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def step(self, done):
+        self.optimizer.param_groups[0]["lr"] = 1 / (1 + done)
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def rates(make, *callbacks, model=None, **options):
+    model, seen = model or Weight(), []
+    optimizer = torch.optim.SGD([next(model.parameters())], lr=1, momentum=0.9)
+    note = Hooks(on_step=lambda _, record: seen.append(record["lr"]))
+    trainer = trainer_for(model, optimizer=optimizer, scheduler=make(optimizer), callbacks=[note, *callbacks])
+    trainer.fit(ones(2), **{"steps": 4} | options)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("per", "expected"), [(treadle.per_step, [1, 1 / 2, 1 / 3, 1 / 4]), (treadle.per_epoch, [1, 1, 0.5, 0.5])]
+)
+def test_a_scheduler_is_told_how_many_are_done_also_after_a_resume(per, expected):
+    def make(optimizer):
+        return per(Told(optimizer))
+
+    assert rates(make) == rates(make, stop_at(1), run_dir="run") + rates(make, run_dir="run") == expected
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"step": lambda self, epoch, metric: None}, "and nothing else"),
+        ({"step": lambda self, metrics: None}, "ReduceLROnPlateau"),
+        ({"t_in_epochs": True}, "would never change the rate"),
+    ],
+)
+def test_one_that_cannot_be_stepped_is_refused_before_training(attributes, message):
+    with pytest.raises(treadle.ConfigError, match=message):
+        treadle.per_step(type("Odd", (Told,), attributes)(None))
+
+
+def add_group(trainer, record):
+    if record["step"] == 1:
+        trainer.optimizer.add_param_group({"params": trainer.model[1].requires_grad_(True).parameters()})
+
+
+def two_weights():
+    return nn.Sequential(Weight(1), Weight(1).requires_grad_(False))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Told,
+        lambda optimizer: schedulers.LambdaLR(optimizer, lambda step: 0.9**step),
+        lambda optimizer: schedulers.MultiplicativeLR(optimizer, lambda step: 0.9),
+        lambda optimizer: schedulers.OneCycleLR(optimizer, 1, total_steps=4),
+        lambda optimizer: schedulers.CyclicLR(optimizer, 0.1, 1, 2),
+        lambda optimizer: schedulers.CosineAnnealingWarmRestarts(optimizer, 4),
+    ],
+)
+def test_a_scheduler_that_cannot_take_a_new_group_says_what_to_do(make):
+    with pytest.raises(treadle.ConfigError, match="all of its groups from the start"):
+        rates(lambda optimizer: treadle.per_step(make(optimizer)), Hooks(on_step=add_group), model=two_weights())
+
+
+def test_one_that_can_schedules_it():
+    model = two_weights()
+    optimizer = torch.optim.SGD(model[0].parameters(), lr=1)
+    decay = treadle.per_step(schedulers.ExponentialLR(optimizer, 0.5))
+    trainer_for(model, optimizer=optimizer, scheduler=decay, callbacks=[Hooks(on_step=add_group)]).fit(
+        ones(3), epochs=1
+    )
+    assert [group["lr"] for group in optimizer.param_groups] == [1 / 8, 1 / 4]
+
+
+def cosine(total, nested=False):
+    def make(optimizer):
+        scheduler = schedulers.LambdaLR(optimizer, lambda step: 0.1 + 0.45 * (1 + math.cos(math.pi * step / total)))
+        if nested:
+            scheduler = schedulers.SequentialLR(optimizer, [schedulers.ConstantLR(optimizer, 1), scheduler], [2])
+        return treadle.per_step(scheduler)
+
+    return make
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_function_that_gives_another_rate_at_the_saved_step_is_a_changed_schedule(nested):
+    rates(cosine(20, nested), steps=20, run_dir="run")
+    with pytest.raises(treadle.ResumeError, match=r"(?s)schedule\.rate: was 0\.1.*accept_changes=\['schedule'\]"):
+        rates(cosine(100, nested), steps=100, run_dir="run")
+    accepted = rates(cosine(100, nested), steps=100, run_dir="run", accept_changes=["schedule"])
+    assert accepted == rates(cosine(100, nested), steps=100)[20:]
+
+
+def test_a_function_that_reads_a_callbacks_state_is_not():
+    class Halving:
+        factor = 1.0
+
+        def state_dict(self):
+            return {"factor": self.factor}
+
+        def load_state_dict(self, state):
+            self.factor = state["factor"]
+
+    def run(*callbacks, factor=1.0):
+        halving = Halving()
+        halving.factor = factor
+
+        def make(optimizer):
+            return treadle.per_step(schedulers.LambdaLR(optimizer, lambda step: halving.factor if step else 1))
+
+        return rates(make, halving, *callbacks, run_dir="run")
+
+    assert run(stop_at(2), factor=0.25) + run() == [1, 0.25, 0.25, 0.25]
