@@ -59,7 +59,7 @@ class Engine:
         self._declared_seed = declared_seed()
         self.seed = torch.initial_seed() if self._declared_seed is None else self._declared_seed
         self.history = History()
-        self._runs = 0  # that it has made
+        self._runs = 0  # how many runs this Trainer has made
         self._encoding: Encoding | None = None  # of the data that it last trained on
         self._wrap_forward: Callable[[ForwardPass], ForwardPass] = lambda forward: forward
         self.running: Fit | None = None
@@ -123,7 +123,8 @@ class Engine:
         return with_memory_advice(step, state.accumulate)
 
     def _forward(self, phase: PhaseState, run: RunState) -> ForwardPass:
-        if run.position.step == 0 and phase.index == 0 and self.communicator.rank == 0:
+        runs_first = phase is next(each for each in self.state.phases if each.every == 1)
+        if run.position.step == 0 and runs_first and self.communicator.rank == 0:
             return InspectFirstBatch(phase.forward, self.state, run.config, run.length)
         return phase.forward
 

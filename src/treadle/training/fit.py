@@ -118,8 +118,7 @@ class Fit:
 
     def _is_ending(self) -> bool:
         """Whether the run ends for good. With a directory a stop is a pause, which must leave no trace in the run."""
-        is_finished = self._run.config.budget.reached(self._run.position)
-        return is_finished or (not self._checkpointer.can_resume and self.requests.is_stopping)
+        return self._run.is_over or (not self._checkpointer.can_resume and self.requests.is_stopping)
 
     def _while_validating(self) -> None:
         self.requests.raise_if_signalled()

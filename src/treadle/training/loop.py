@@ -23,8 +23,10 @@ def training_steps(train_step: Step, source: WindowSource, position: Position, b
 class Hook(Protocol):
     """Something that happens between steps, such as logging, validation or saving.
 
-    A hook works out what is due from the run's position and history, and not by counting its calls. So a resumed
-    run catches up on a validation that was cut short, and repeats none that was done.
+    `after_step` is also called when no step was made: after a window that was skipped, and with `NO_STEP` before the
+    first window and after the last. `result.stepped` tells them apart. So a hook does not count its calls, but works
+    out what is due from the run's position and history. That is also how a resumed run catches up on a validation
+    that was cut short, and repeats none that was done.
     """
 
     def after_step(self, result: StepResult) -> None: ...

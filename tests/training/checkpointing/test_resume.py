@@ -684,3 +684,8 @@ def test_a_pause_before_the_first_row_and_a_change_of_folder_do_no_harm(tmp_path
     callbacks = Hooks(on_start=lambda *_: os.chdir("elsewhere")), stop_at(1)
     assert noisy_job(trainer=calling(*callbacks)).fit(run_dir="run")["step"] == []
     assert checkpoints(tmp_path / "run")[0].name == "step-00000001.pt"
+
+
+def test_a_run_that_resumes_out_of_patience_gets_its_closing_validation():
+    noisy_job(trainer={"callbacks": [stop_at(7)]}).fit(run_dir="run", best=treadle.Best(patience=5, min_delta=5))
+    assert noisy_job().fit(run_dir="run", best=treadle.Best(patience=1, min_delta=5))["step"] == [3, 6, 7]

@@ -99,3 +99,13 @@ def test_the_tools_take_every_phase():
 def test_wrong_phases_are_explained(make, message):
     with pytest.raises(treadle.ConfigError, match=message):
         make()
+
+
+def test_mistakes_are_seen_at_the_first_step_though_the_first_phase_is_not_due():
+    model = nn.ModuleList([Weight(), Weight()])
+    phases = [
+        treadle.Phase(name, lambda _, x, part=part: part(x).mean(), torch.optim.SGD(part.parameters()), every=every)
+        for name, part, every in zip("ab", model, (5, 1), strict=True)
+    ]
+    with pytest.warns(treadle.TreadleWarning, match="unshuffled"):
+        treadle.Trainer(model, phases, device="cpu", progress=False).fit(treadle.Loader([1.0] * 8), steps=1)

@@ -340,3 +340,12 @@ def test_three_stacked_fields_are_not_taken_for_three_images():
     values = tensor([0.0, 0, 0, 0, 10]).view(5, 1, 1)
     loader = DataLoader(Arrays(values, values.expand(5, 2, 1), values), batch_sampler=[[0, 1, 2, 3], [4]])
     assert trainer_for(Weight(1), step=lambda model, batch: model(batch[0]).mean()).evaluate(loader) == {"loss": 2}
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection", r"ignore:\[nonfinite")
+def test_no_backward_pass_is_made_on_a_nan_loss():
+    batches, squared = [torch.ones(1), tensor([NAN])], lambda model, x: model(x).square().sum()
+    with torch.autograd.detect_anomaly():
+        assert trainer_for(Weight(1), step=squared, on_nonfinite="skip").fit(batches, epochs=1)["skipped"] == [1]
+        with pytest.raises(treadle.NonFiniteError):
+            trainer_for(Weight(1), step=squared).fit(batches, epochs=1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -31,10 +32,6 @@ class AllReduce(GradientReducer):
     ) -> None:
         super().__init__(phase)
         self._model, self._buckets, self._communicator = model, buckets, communicator
-        # Only rank 0's buffers are saved, so those that can affect training follow it after every step. A norm's
-        # running statistics cannot.
-        buffers = replicated_buffers(model)
-        self._buffers = [(module, name) for module, name in buffers if not isinstance(module, torch_compat.NormBase)]
 
     def start(self, window: Window) -> Iterable[Batch]:
         batches = [batch for batch in self._own_batches(window) if not batch.is_empty]
@@ -57,6 +54,15 @@ class AllReduce(GradientReducer):
             self._communicator.broadcast_tensors_now(getattr(module, name) for module, name in self._buffers)
         return count, all(finite)
 
+    @functools.cached_property
+    def _buffers(self) -> list[tuple[nn.Module, str]]:
+        """The buffers that follow rank 0 after every step, because they affect training and only its are saved.
+
+        A norm's running statistics do not affect it. The list is made after a first pass, which may create buffers.
+        """
+        buffers = replicated_buffers(self._model)
+        return [(module, name) for module, name in buffers if not isinstance(module, torch_compat.NormBase)]
+
     def _of_all_ranks(self, values: list[tuple[float, float]]) -> list[tuple[float, float]]:
         return [value for of_rank in self._communicator.all_gather_object(values) for value in of_rank]
 
@@ -76,10 +82,10 @@ class LockstepReduce(AllReduce):
 
     def start(self, window: Window) -> Iterator[Batch]:
         self._shared_estimate = 0.0
-        batches = super().start(window)
-        for batch in batches:
+        for batch in super().start(window):
             self._passes_left -= 1
-            with _outputs_of(self._model) as self._outputs:
+            with _outputs_of(self._model) as outputs:  # of the forward pass that the caller now makes
+                self._outputs = outputs
                 yield batch
 
     def weighted_loss(self, batch: Batch, output: Output, count: float) -> Tensor | None:

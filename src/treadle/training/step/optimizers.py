@@ -126,12 +126,17 @@ def load_optimizer(optimizer: Optimizer, state: dict[str, Any], *, keep_dtypes: 
             state["state"][number] = {k: sharded_like(parameter, each) for k, each in state["state"][number].items()}
     optimizer.load_state_dict(state)
     torch_compat.mark_as_stepped(optimizer)
-    for number, parameter in zip(numbers, parameters_of(optimizer), strict=True) if keep_dtypes else ():
+    if keep_dtypes:
+        _restore_dtypes(optimizer, state, numbers)
+    align_state(optimizer)
+
+
+def _restore_dtypes(optimizer: Optimizer, state: dict[str, Any], numbers: list[int]) -> None:
+    for number, parameter in zip(numbers, parameters_of(optimizer), strict=True):
         for name, saved in state["state"].get(number, {}).items():
             live = optimizer.state[parameter].get(name)
             if isinstance(saved, Tensor) and isinstance(live, Tensor) and live.dtype != saved.dtype and name != "step":
                 optimizer.state[parameter][name] = saved.to(live.device)
-    align_state(optimizer)
 
 
 def align_state(optimizer: Optimizer) -> None:

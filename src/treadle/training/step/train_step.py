@@ -1,4 +1,4 @@
-"""One training step: `zero_grad`, forward, `backward`, `optimizer.step()`. Weights change nowhere else."""
+"""One training step: `zero_grad`, forward, `backward`, `optimizer.step()`."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from treadle.core.errors import ConfigError
 from treadle.core.seeds import RngStream, reseed
 from treadle.data.sources.windows import Batch, Window, WindowInfo
 from treadle.training.step.ema import WeightAverage
-from treadle.training.step.forward import ForwardPass, Output
+from treadle.training.step.forward import ForwardPass
 from treadle.training.step.nonfinite import NonFiniteGuard, loss_error
 from treadle.training.step.optimizers import clip_gradients, gradient_norm, parameters_of
 from treadle.training.step.phases import PhaseState
@@ -56,27 +56,28 @@ class TrainStep:
         self.optimizer.zero_grad()
         if self.guard is not None:
             self.guard.before_step()
-        info, metrics, is_finite = window.info, list[BatchMetrics](), True
-        for batch in self.reducer.start(window):
-            self._seed_batch(info, batch)
-            output, count = self.forward_backward(batch)
-            if count:
-                metrics.append(metrics_of(output, count, self.phase.forward.summed, info.step, self.phase.name))
-                is_finite = is_finite and self._loss_is_finite(metrics[-1])
+        metrics, is_finite = list[BatchMetrics](), True
+        for batch in self.reducer.start(window):  # this rank's batches, each on the device
+            self._seed_batch(window.info, batch)
+            is_finite &= self.forward_backward(batch, window.info.step, metrics)
             if not is_finite and not self.reducer.needs_every_batch:
                 break
-        return self._reduce(StepResult(info, metrics), is_finite)
+        return self._reduce(StepResult(window.info, metrics), is_finite)
 
-    def forward_backward(self, batch: Batch) -> tuple[Output, float]:
-        """Add one batch's share to the gradients. Returns its output, and the count that its loss is a mean over."""
+    def forward_backward(self, batch: Batch, step: int, metrics: list[BatchMetrics], *, checks: bool = True) -> bool:
+        """Add one batch's share to the gradients, and its loss to `metrics`. Returns False if that is not finite."""
         output, count = self.forward(self.model, batch)
-        if count and (output.loss is None or not output.loss.requires_grad):
-            raise ConfigError(_NO_GRADIENT)
+        is_finite = True
+        if count:
+            if output.loss is None or not output.loss.requires_grad:
+                raise ConfigError(_NO_GRADIENT)
+            metrics.append(metrics_of(output, count, self.phase.forward.summed, step, self.phase.name))
+            is_finite = not checks or self._loss_is_finite(metrics[-1])
         loss = self.reducer.weighted_loss(batch, output, count)
-        if loss is not None:
+        if loss is not None and (is_finite or self.reducer.needs_every_batch):
             with self.reducer.during_backward(batch):
                 self._scaled(loss).backward()
-        return output, count
+        return is_finite
 
     def apply_gradients(self, result: StepResult, closure: Callable[[], Tensor] | None = None) -> StepResult:
         """Unscale, check and clip the gradients, and then step the optimizer, the scheduler and the weight average."""
@@ -102,12 +103,10 @@ class TrainStep:
     def recompute_gradients(self, window: Window) -> list[BatchMetrics]:
         """The work of a closure. Nothing is checked, as a line search may try weights at which the loss is infinite."""
         self.optimizer.zero_grad()
-        metrics = []
+        metrics: list[BatchMetrics] = []
         for batch in self.reducer.start(window):
             self._seed_batch(window.info, batch)
-            output, count = self.forward_backward(batch)
-            if count:
-                metrics.append(metrics_of(output, count, self.phase.forward.summed))
+            self.forward_backward(batch, window.info.step, metrics, checks=False)
         self.reducer.finish(True)
         if self.phase.clip_norm is not None:
             parameters = parameters_of(self.optimizer)
