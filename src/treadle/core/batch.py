@@ -150,13 +150,19 @@ def _count(batch: Any) -> int | None:
         return _length(batch) if batch.ndim else None
     if isinstance(batch, PackedSequence):
         return int(batch.batch_sizes[0])
+    if _is_transposed(batch):
+        return len(batch[0])
     if isinstance(batch, list | tuple) and _lists_examples(batch):
         return len(batch)
-    parts = list((fields_of(batch) or {}).values())
+    if (fields := fields_of(batch)) is None:
+        graphs = getattr(batch, "num_graphs", None)  # which are joined into one, with a row for each node
+        return graphs if isinstance(graphs, int) else None
+    parts = list(fields.values())
     if isinstance(batch, list | tuple) and len(batch) == 2:
         parts.reverse()  # inputs may have time first; targets seldom do
-    # Trust a stacked field before any other. A list inside a batch holds one item for each example.
-    for part in sorted(parts, key=lambda part: not isinstance(part, Tensor | np.ndarray)):
+    # Trust packed sequences first, and then a stacked field. A list inside a batch holds one item for each example.
+    parts.sort(key=lambda part: (type(part) is not PackedSequence, not isinstance(part, Tensor | np.ndarray)))
+    for part in parts:
         if (count := len(part) if type(part) is list else _count(part)) is not None:
             return count
     return None
@@ -164,6 +170,14 @@ def _count(batch: Any) -> int | None:
 
 def _length(array: Tensor | np.ndarray[Any, Any]) -> int:
     return array.size(0) if isinstance(array, Tensor) else len(array)  # `len` fails on a nested tensor
+
+
+def _is_transposed(batch: Any) -> bool:
+    """Whether a batch is `tuple(zip(*examples))`, of images and their dicts of targets, as in detection."""
+    if not (isinstance(batch, list | tuple) and len(batch) == 2 and all(type(part) is tuple for part in batch)):
+        return False
+    images, targets = batch
+    return len(images) == len(targets) and all(isinstance(target, Mapping) for target in targets)
 
 
 def _lists_examples(items: Sequence[Any]) -> bool:

@@ -1,7 +1,7 @@
 """Every private torch name that Treadle uses. When a new torch breaks something, look here first."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -179,6 +179,17 @@ def copy_data_loader(loader: Any, **changes: Any) -> Any:
     clone = copy.copy(loader)
     vars(clone).update(changes, _iterator=None)
     return clone
+
+
+def iter_with_batch_sampler(loader: Any, sampler: Any) -> Iterator[Any]:
+    """`iter(loader)`, with the keys taken from `sampler`. Any persistent workers are still the loader's own."""
+    clone = copy_data_loader(loader, batch_sampler=sampler)
+    if loader._iterator is not None:
+        clone._iterator = loader._iterator
+        clone._iterator._index_sampler = sampler
+    batches: Iterator[Any] = iter(clone)
+    loader._iterator = clone._iterator
+    return batches
 
 
 def end_persistent_workers(loader: Any) -> None:

@@ -122,7 +122,7 @@ class Engine:
 
     def _forward(self, phase: PhaseState, run: RunState) -> ForwardPass:
         if run.position.step == 0 and phase.index == 0 and self.communicator.rank == 0:
-            return InspectFirstBatch(phase.forward, self.state, run.config, run.length)
+            return InspectFirstBatch(phase.forward, self.state, run.config, run.length, self.evaluator.forward)
         return phase.forward
 
     def _reducer(self, phase: PhaseState) -> GradientReducer:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from treadle.data.sources.factory import check_batches, for_prediction, source_for
+from treadle.data.sources.factory import check_batches, first_example, for_prediction, source_for
 from treadle.runs.history import History
 from treadle.training.engine import Engine
 from treadle.training.evaluation.analysis import Analysis
@@ -156,14 +156,14 @@ class Trainer:
         check_batches(loader, "loader")
         loader, keys = for_prediction(loader)
         with self._engine.reading(loader, labels=False) as (batches, seed):
-            return self._engine.evaluator.predict(batches, seed, self._order_of(keys))
+            return self._engine.evaluator.predict(batches, seed, self._order_of(keys), lambda: first_example(loader))
 
     def analyze(self, loader: Iterable[Any]) -> Analysis:
         """Each example's loss in dataset order, the worst examples, and for a classifier what it confuses."""
         check_batches(loader, "loader")
         loader, keys = for_prediction(loader)
         with self._engine.reading(loader, labels=True) as (batches, seed):
-            results = self._engine.evaluator.analyze(batches, seed, self._order_of(keys))
+            results = self._engine.evaluator.analyze(batches, seed, self._order_of(keys), lambda: first_example(loader))
         classes = (source_for(loader, "loader").encoding or {}).get("classes")
         indices = list(range(len(results["losses"]))) if keys is None else sorted(keys.tolist())
         return Analysis(results["losses"], results.get("predicted"), results.get("targets"), classes, indices)

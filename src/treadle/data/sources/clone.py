@@ -60,6 +60,14 @@ def clone_loader(loader: Any, **changes: Any) -> Loader:
     return Loader(**arguments_of(loader) | changes)
 
 
+def load_alone(loader: Any, key: Any, **changes: Any) -> Any:
+    """A batch of the one example `key`. It is read in a worker if the loader has any, as a dataset may rely on that."""
+    order = {"sampler": [key], "batch_size": 1, "batch_sampler": None, "shuffle": False, "drop_last": False}
+    workers = {"num_workers": min(workers_of(loader), 1), "persistent_workers": False, "pin_memory": False}
+    [batch] = clone_loader(loader, **order | workers | changes)
+    return batch
+
+
 def workers_of(data: Any) -> int:
     """The number of workers that `data` uses now."""
     if isinstance(data, Loader):

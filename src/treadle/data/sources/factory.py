@@ -14,7 +14,7 @@ from treadle.data.fetching.fetcher import Counted
 from treadle.data.loader import Loader, pipeline_of
 from treadle.data.protocol import ask
 from treadle.data.readers.order import samplers_of
-from treadle.data.sources.clone import clone_loader, is_indexed, is_map_style
+from treadle.data.sources.clone import clone_loader, is_indexed, is_map_style, load_alone
 from treadle.data.sources.loaders import DataLoaderSource, LoaderSource
 from treadle.data.sources.source import BatchSource
 
@@ -77,3 +77,10 @@ def for_prediction(data: Any) -> tuple[Any, NDArray[Any] | None]:
         return loader, None
     keys = np.asarray(list(pipeline_of(loader).order.keys(loader.seed)))
     return loader, keys if keys.ndim == 1 else None
+
+
+def first_example(data: Any) -> Counted | None:
+    """A batch of only the first example of what `for_prediction` gave, or None if it is not read by index."""
+    if not is_indexed(data):
+        return None
+    return load_alone(data, next(iter(pipeline_of(data).order.keys(data.seed)))), 1

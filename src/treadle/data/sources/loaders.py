@@ -13,6 +13,7 @@ from treadle.data.fingerprint import fingerprint, sampler_fingerprint
 from treadle.data.loader import Loader, counted_epoch, pipeline_of, why_no_batches
 from treadle.data.protocol import length_of
 from treadle.data.readers.order import samplers_of
+from treadle.data.sources.counting import with_sizes
 from treadle.data.sources.source import BatchSource
 from treadle.distributed.communicator import ALL, Share
 
@@ -35,6 +36,8 @@ class _DatasetSource(BatchSource):
 class DataLoaderSource(_DatasetSource):
     """A DataLoader, which resumes as any iterable does."""
 
+    _latest_size: int | None = None  # of the batch that was read last, if the DataLoader knew it
+
     def describe(self) -> dict[str, Any]:
         return {
             "loader": "DataLoader",
@@ -44,13 +47,30 @@ class DataLoaderSource(_DatasetSource):
             **fingerprint(self.data.dataset),
         }
 
-    def _batch_counter(self) -> Callable[[int, Any], int]:
-        """Count from the DataLoader's arguments where they settle it, or else from the batch's contents."""
+    def _examples_in_even_batches(self) -> int | None:
+        """The examples in an epoch, if the DataLoader's arguments settle the size of each batch."""
         sampler = self.data.batch_sampler
-        if self.data.in_order and type(sampler) is BatchSampler and (total := length_of(sampler.sampler)) is not None:
+        return length_of(sampler.sampler) if self.data.in_order and type(sampler) is BatchSampler else None
+
+    def _iterate(self, data: Any) -> Iterator[Any]:
+        if self._examples_in_even_batches() is not None:
+            return super()._iterate(data)
+        return map(self._noting_size, with_sizes(data))
+
+    def _noting_size(self, item: tuple[Any, int | None]) -> Any:
+        batch, self._latest_size = item
+        return batch
+
+    def _batch_counter(self) -> Callable[[int, Any], int]:
+        """Count from the DataLoader's arguments, or as it loads, and only failing that from the batch's contents."""
+        sampler = self.data.batch_sampler
+        if (total := self._examples_in_even_batches()) is not None:
             return lambda number, _: min(sampler.batch_size, total - number * sampler.batch_size)
+        return lambda _, batch: self._latest_size or self._count_contents(batch)
+
+    def _count_contents(self, batch: Any) -> int:
         lists_are_fields = self.data.collate_fn is default_collate
-        return lambda _, batch: count_examples(tuple(batch) if lists_are_fields and type(batch) is list else batch)
+        return count_examples(tuple(batch) if lists_are_fields and type(batch) is list else batch)
 
 
 class LoaderSource(_DatasetSource):

@@ -81,7 +81,7 @@ class ShardedDataLoaderSource(DataLoaderSource):
         sampler.call_before_each(None if loader.num_workers else functools.partial(reseed, seed, RngStream.LOAD, epoch))
         count_batch = self._batch_counter()
         next_number = start
-        for number, batch in zip(itertools.count(self.share.rank, self.share.count), loader):
+        for number, batch in zip(itertools.count(self.share.rank, self.share.count), self._iterate(loader)):
             if number >= start:
                 yield from itertools.repeat(NOTHING, number - next_number)
                 yield batch, count_batch(number, batch)

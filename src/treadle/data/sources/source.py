@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -107,7 +107,7 @@ class BatchSource:
     def counted(self) -> Iterator[Counted]:
         """An ordinary pass over the data, as in a `for` loop, with each batch's number of examples."""
         count_batch = self._batch_counter()
-        return ((batch, count_batch(number, batch)) for number, batch in enumerate(self.data))
+        return ((batch, count_batch(number, batch)) for number, batch in enumerate(self._iterate(self.data)))
 
     def close(self) -> None:
         """Stop reading the epoch."""
@@ -142,6 +142,10 @@ class BatchSource:
             raise rank_count_changed(self.name)
         self._loaded_state = state
 
+    def _iterate(self, data: Iterable[Any]) -> Iterator[Any]:
+        """Start a pass over the data, or over a copy of it."""
+        return iter(data)
+
     def _batch_counter(self) -> Callable[[int, Any], int]:
         """A function from a batch's number and the batch to its number of examples."""
         return lambda _, batch: count_examples(batch)
@@ -168,7 +172,7 @@ class BatchSource:
         count_batch = self._batch_counter()
         scope = contextvars.copy_context()
         scope.run(WRAPPED_EPOCH.set, epoch if self._stateful is None else None)
-        batches = scope.run(iter, self.data)
+        batches = scope.run(self._iterate, self.data)
         for number in itertools.count(first):
             reseed(seed, RngStream.LOAD, epoch, number)
             try:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from treadle.core.batch import has_rows, map_tensors
+from treadle.core.batch import has_rows, leaves_of, map_tensors
 from treadle.core.errors import ConfigError, whole_number
 from treadle.data.sources.windows import Batch
 from treadle.distributed.communicator import Communicator
 from treadle.distributed.sharding import sharded_parts
+from treadle.training.evaluation.rows import RowCheck
 from treadle.training.step.forward import Forward, LossForward, Output
 
 _MOST_CLASSES = 4096  # for a confusion matrix
@@ -110,23 +111,33 @@ class ClassifierResults:
         return Analysis(losses, predicted, targets).summary(is_in_order=is_in_order)
 
 
-def each_example(forward: Forward, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+def each_example(forward: Forward, rows: RowCheck, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
     """The loss of each example in a batch by itself, and for a classifier its predicted and true class."""
     output, count = forward(model, batch.to(forward.device))
-    examples, pair = batch.examples, (output.preds, output.targets)
+    examples, pair = batch.examples, _pair_of(output)
     if examples == 1:
         losses = [_loss_of(output, count)]
     elif isinstance(forward, LossForward) and has_rows(pair, examples):
+        rows.note(_leaves(pair), batch, lambda single: _leaves(_pair_of(forward(model, single.to(forward.device))[0])))
         with forward.autocast():
             pairs = [_example(pair, row) for row in range(examples)]
             losses = [_loss_of(Output(forward.function(p, t)), forward.loss.count(p, t, 1)) for p, t in pairs]
     elif has_rows(batch.data, examples) and not sharded_parts(model):  # FSDP's ranks must make equally many passes
+        rows.note(_leaves(batch.data), batch, lambda single: _leaves(single.data))
         singles = (Batch(_example(batch.data, row), 1).to(forward.device) for row in range(examples))
         losses = [_loss_of(*forward(model, single)) for single in singles]
     else:
         raise ConfigError("analyze cannot take these batches apart. Give it a loader with batch_size=1.")
     classes = classified(forward, output, examples)
     return {"losses": torch.stack(losses)} | ({"predicted": classes[1], "targets": classes[2]} if classes else {})
+
+
+def _pair_of(output: Output) -> tuple[Any, Any]:
+    return output.preds, output.targets
+
+
+def _leaves(value: Any) -> tuple[Any, ...]:
+    return tuple(leaf for _, leaf in leaves_of(value))
 
 
 def _loss_of(output: Output, count: float) -> Tensor:

@@ -23,6 +23,7 @@ from treadle.distributed.sharding import reshard
 from treadle.metrics.accuracy import follow_loss
 from treadle.training.evaluation.analysis import ClassifierResults, each_example
 from treadle.training.evaluation.metric_updates import DistributedMetricUpdates, MetricUpdates
+from treadle.training.evaluation.rows import FirstExample, RowCheck
 from treadle.training.step.all_reduce import or_stand_in
 from treadle.training.step.forward import Forward, LossForward, Output
 from treadle.training.step.result import BatchMetrics, Means, metrics_of, read_off_device
@@ -88,16 +89,29 @@ class Evaluator:
                 of_all_ranks.merge(of_rank)
             return self._with_metrics(of_all_ranks.values())
 
-    def predict(self, batches: Iterable[Counted], seed: int, order: Sequence[int] | None) -> Any:
+    def predict(self, batches: Iterable[Counted], seed: int, order: Sequence[int] | None, first: FirstExample) -> Any:
         """The predictions for all batches, joined on the CPU and rearranged by `order`."""
-        return self._collect(self.forward.predict, batches, seed, order)
+        rows = RowCheck(first)
 
-    def analyze(self, batches: Iterable[Counted], seed: int, order: Sequence[int] | None) -> Any:
+        def run(model: nn.Module, batch: Batch) -> Any:
+            preds = self.forward.predict(model, batch)
+            rows.note(preds, batch, functools.partial(self.forward.predict, model))
+            return preds
+
+        return self._collect(run, batches, seed, order, rows)
+
+    def analyze(self, batches: Iterable[Counted], seed: int, order: Sequence[int] | None, first: FirstExample) -> Any:
         """The same for each example's loss and classes, as a dict of tensors."""
-        return self._collect(functools.partial(each_example, self.forward), batches, seed, order)
+        rows = RowCheck(first)
+        return self._collect(functools.partial(each_example, self.forward, rows), batches, seed, order, rows)
 
     def _collect(
-        self, run: Callable[[nn.Module, Batch], Any], batches: Iterable[Counted], seed: int, order: Sequence[int] | None
+        self,
+        run: Callable[[nn.Module, Batch], Any],
+        batches: Iterable[Counted],
+        seed: int,
+        order: Sequence[int] | None,
+        rows: RowCheck,
     ) -> Any:
         own = []
         with self._evaluating():
@@ -107,6 +121,8 @@ class Evaluator:
                     # Copied, since a view would keep its batch alive, and a model may reuse its output.
                     output = map_tensors(lambda tensor: _widened(tensor).to("cpu", copy=True), output)
                     own.append((batch.number, output, batch.examples))
+            if not self.communicator.in_lockstep:  # where all ranks must make equally many passes
+                rows.confirm()
         everyones = sorted(itertools.chain(*self.communicator.all_gather_object(own)), key=operator.itemgetter(0))
         outputs = [output for _, output, _ in everyones]
         sizes = [examples for _, _, examples in everyones]

@@ -17,6 +17,7 @@ from treadle.training.mistakes.counts import CountWatcher
 from treadle.training.mistakes.finding import Finding, some, warn_of
 from treadle.training.mistakes.loaders import loader_findings
 from treadle.training.mistakes.loss_calls import Listener, LossCall
+from treadle.training.mistakes.masks import is_split_by_masks
 from treadle.training.mistakes.rates import rate_findings
 from treadle.training.position import RunLength
 from treadle.training.state import TrainState
@@ -178,8 +179,11 @@ def _is_plain(function: Any) -> bool:
 class InspectFirstBatch:
     """Wraps a forward pass. Its first call is inspected, some more may be watched, and the rest go straight on."""
 
-    def __init__(self, forward: Forward, state: TrainState, config: FitConfig, length: RunLength) -> None:
+    def __init__(
+        self, forward: Forward, state: TrainState, config: FitConfig, length: RunLength, evaluation: Forward
+    ) -> None:
         self._forward, self._state, self._config, self._length = forward, state, config, length
+        self._evaluation = evaluation
         self._counts = CountWatcher(forward, length.window_size)
         self._is_first, self._is_done = True, False
 
@@ -195,7 +199,7 @@ class InspectFirstBatch:
     def _inspected(self, model: nn.Module, batch: Batch) -> tuple[Output, float]:
         self._is_first = False
         with preserved_generators():  # looking ahead in a schedule runs the user's code, and this batch is seeded
-            self._warn_of_settings()
+            self._warn_of_settings(batch)
         findings: list[Finding] = []
         inspector = StepInspector(self._state, findings.append)
         try:
@@ -206,7 +210,12 @@ class InspectFirstBatch:
             is_expected = {"nonfinite-input"} if self._state.skips_nonfinite else set()
             warn_of(finding for finding in findings if finding.code not in is_expected)
 
-    def _warn_of_settings(self) -> None:
-        warn_of(loader_findings(self._config.train, self._config.valid.values(), self._state.model))
+    def _warn_of_settings(self, batch: Batch) -> None:
+        train, model = self._config.train, self._state.model
+        for each in loader_findings(train, self._config.valid.values(), model):
+            if each.code != "leak" or not is_split_by_masks(
+                train.data, batch.loaded, model, self._forward, self._evaluation
+            ):
+                warn_of([each])
         for phase in self._state.phases:
             warn_of(rate_findings(phase, self._length))

@@ -14,12 +14,13 @@ from treadle.data.samplers import Weighted
 from treadle.data.sources.clone import arguments_of, is_indexed
 from treadle.data.sources.source import BatchSource
 from treadle.training.mistakes.finding import Finding
+from treadle.training.mistakes.random_examples import ignores_index
 
 _FEW_BATCHES = 4  # with fewer in an epoch, their order hardly matters
 
 
 def loader_findings(train: BatchSource, valid_sets: Iterable[BatchSource], model: nn.Module) -> Iterator[Finding]:
-    if is_in_order(train.data) and (train.length or 0) >= _FEW_BATCHES:
+    if is_in_order(train.data) and (train.length or 0) >= _FEW_BATCHES and not ignores_index(train.data):
         yield Finding(
             "unshuffled",
             "train is read in the order of its dataset, so every epoch makes the same batches, and any pattern in "
@@ -81,6 +82,8 @@ def _shared_rows(train: BatchSource, valid: BatchSource) -> Iterator[Finding]:
     train_set, valid_set = (Unwrapped(each.data.dataset, lambda part: type(part) is Subset) for each in (train, valid))
     if train_set.base is not valid_set.base or length_of(train_set.base) is None:
         return
+    if isinstance(train_set.base, range) and train.data.collate_fn is not valid.data.collate_fn:
+        return  # the examples are numbers, which each collate_fn looks up in its own way
     ours, theirs = _rows(train.data, train_set), _rows(valid.data, valid_set)
     if ours is None or theirs is None:
         return
