@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 from treadle.core.errors import ConfigError, whole_number
 from treadle.core.seeds import RngStream, checked_seed, derive, numpy_generator
 from treadle.data.datasets.arrays import Arrays, arrays_of
-from treadle.data.datasets.tables.table import Table, group_keys
+from treadle.data.datasets.tables.table import Table, group_keys, split_table
 from treadle.data.protocol import Rows, Unwrapped, as_array, length_of
 
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly between 0 and 1, however many are taken
@@ -121,7 +121,7 @@ def _looked_up(dataset: Any, what: Any) -> NDArray[Any] | None:
 
 def _subsets(dataset: Any, parts: Sequence[Rows]) -> list[Any]:
     if isinstance(dataset, Table):
-        return dataset.subsets(parts)
+        return split_table(dataset, parts)
     # An array.array yields Python ints, as datasets expect, and unlike a list is not copied by forked workers.
     return [Subset(dataset, array.array("q", rows.astype(np.int64).tobytes())) for rows in parts]
 

@@ -1,3 +1,4 @@
+import gc
 import gzip
 import json
 import subprocess
@@ -330,3 +331,22 @@ def test_a_file_to_predict_may_have_an_empty_target_but_no_other():
     assert len(table("size,colour,weight,kind\n1,red,2,\n", None, name="new.csv", like=trained)[0]) == 1
     with pytest.raises(treadle.ConfigError, match="like= decides"):
         table(CLEAN, "size", like=trained)
+
+
+@pytest.mark.parametrize("blank_row", ["", " \n"])
+def test_arrows_threads_are_given_no_python_object_which_could_abort_the_exit(blank_row, monkeypatch):
+    import pyarrow.csv
+
+    read_csv, reads = pyarrow.csv.read_csv, []
+
+    def watched(file, read, parse, convert):
+        is_copy = pyarrow.total_allocated_bytes() - allocated >= file.size()
+        reads.append((is_copy, read.use_threads and parse.invalid_row_handler is not None))
+        return read_csv(file, read, parse, convert)
+
+    monkeypatch.setattr(pyarrow.csv, "read_csv", watched)
+    Path("t.csv").write_text("x,y\n" + "1.5,a\n" * 20_000 + f"{blank_row}2.5,b\n")
+    gc.collect()
+    allocated = pyarrow.total_allocated_bytes()
+    assert Table("t.csv", "y").arrays[0][-2:].tolist() == [[1.5], [2.5]]
+    assert set(reads) == {(True, False)}

@@ -138,6 +138,17 @@ def test_zero_bytes_are_not_mistaken_for_utf_16(data):
         Lines(saved(data))
 
 
+@pytest.mark.parametrize("word", WESTERN + OTHER)
+def test_one_stray_zero_byte_is_refused_wherever_it_is(word):
+    for text in (csv_of(word, 1), f"{word} 😀 👍🏽\n"):
+        for place in range(len(text) + 1):
+            data = f"{text[:place]}\0{text[place:]}".encode()
+            with pytest.raises(treadle.DataError, match="is not text"):
+                Table(saved(data))
+            with pytest.raises(treadle.DataError, match="has a zero byte"):
+                Lines(saved(data))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
 def test_a_table_of_image_labels_and_a_new_recipe(encoding):
     Path("photos").mkdir()

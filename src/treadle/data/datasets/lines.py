@@ -49,7 +49,7 @@ class Lines(Dataset[Any]):
                 start = file.read(4096)
                 if kind := binary_format(start):
                     raise DataError(f"{self.path} is {kind}, not text. Unpack it, or read it with treadle.data.Stream.")
-                self._codec = find_encoding(_whole_characters(start), encoding)
+                self._codec = find_encoding(start, encoding, is_partial=True)
                 bom = "\ufeff".encode(self._codec) if self._codec.startswith("utf") else b""
                 chunks = list(self._scan(file, len(bom) if start.startswith(bom) else 0))
         except OSError as error:
@@ -163,9 +163,3 @@ class Lines(Dataset[Any]):
     def _size_and_mtime(self) -> tuple[int, int]:
         status = self.path.stat()
         return status.st_size, status.st_mtime_ns
-
-
-def _whole_characters(start: bytes) -> bytes:
-    """Trim the start of a file to end after ASCII, so that it cuts no UTF-8, UTF-16 or UTF-32 character in two."""
-    ends = range(len(start) // 2 * 2, 0, -4)
-    return next((start[:end] for end in ends if start[end - 2 : end].isascii()), start)

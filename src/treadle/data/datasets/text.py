@@ -41,21 +41,24 @@ def binary_format(start: bytes) -> str | None:
     return next((name for magic, name in _BINARY_FORMATS.items() if start.startswith(magic)), None)
 
 
-def find_encoding(data: bytes, given: str | None, code_pages: tuple[str, ...] = ()) -> str:
+def find_encoding(data: bytes, given: str | None, code_pages: tuple[str, ...] = (), *, is_partial: bool = False) -> str:
     """Return the codec for `data`: that of its byte-order mark, else `given`, else a detected one, else UTF-8."""
     from charset_normalizer import CharsetMatch, from_bytes
 
     # The library's own ranking takes "0,£12" for UTF-16, some UTF-8 for a code page, and "£ £" in UTF-16 for the
-    # other byte order. So UTF-16 without a mark needs a zero byte, and `preference` comes before that ranking.
-    has_zero = b"\0" in data[:4096]
+    # other byte order. So `preference` comes before that ranking. And since almost any bytes are valid UTF-16, a file
+    # without a mark is taken for it only if it has many zero bytes: one stray zero must not turn text into garbage.
+    start = data[:4096]
+    may_be_utf16 = start.count(0) > len(start) / 8
 
     def preference(match: CharsetMatch) -> tuple[bool, bool]:
         # UTF-16 is often valid UTF-8 too, but is then full of zero bytes, for which `chaos` rises to 1 or more.
-        is_utf8 = match.encoding == "utf_8" and (not has_zero or match.chaos < 1)
-        return is_utf8, has_zero and (str(match).isascii() or any(space in str(match) for space in "\n\r "))
+        is_utf8 = match.encoding == "utf_8" and (not may_be_utf16 or match.chaos < 1)
+        return is_utf8, may_be_utf16 and (str(match).isascii() or any(space in str(match) for space in "\n\r "))
 
-    candidates = ["utf_8", "utf_16", "utf_32", *(("utf_16_le", "utf_16_be") if has_zero else code_pages)]
-    matches = from_bytes(data, cp_isolation=candidates, preemptive_behaviour=False, threshold=math.inf)
+    candidates = ["utf_8", "utf_16", "utf_32", *(("utf_16_le", "utf_16_be") if may_be_utf16 else code_pages)]
+    sample = _whole_characters(data) if is_partial else data
+    matches = from_bytes(sample, cp_isolation=candidates, preemptive_behaviour=False, threshold=math.inf)
     best = max(matches, key=preference, default=None)
     name = best.encoding if best and (best.bom or given is None) else given
     try:
@@ -65,6 +68,12 @@ def find_encoding(data: bytes, given: str | None, code_pages: tuple[str, ...] = 
     if codec in ("utf-16", "utf-32"):  # a line from the middle of a file has no mark to give its byte order
         return codec + ("-be" if data.startswith((b"\0", codecs.BOM_UTF16_BE)) else "-le")
     return codec
+
+
+def _whole_characters(start: bytes) -> bytes:
+    """Trim the start of a file to end after ASCII, so that it cuts no UTF-8, UTF-16 or UTF-32 character in two."""
+    ends = range(len(start) // 2 * 2, 0, -4)
+    return next((start[:end] for end in ends if start[end - 2 : end].isascii()), start)
 
 
 def nfc(text: str) -> str:

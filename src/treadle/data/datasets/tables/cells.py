@@ -111,8 +111,7 @@ def read_cells(path: Path, options: FormatOptions, may_be_numeric: Callable[[str
 def _read_parquet(path: Path, options: FormatOptions, may_be_numeric: Callable[[str], bool]) -> Cells:
     import pyarrow.parquet
 
-    with path.open("rb") as file:
-        table = pyarrow.parquet.ParquetFile(file).read()
+    table = pyarrow.parquet.ParquetFile(_arrow_file(path.read_bytes())).read()
     if not table.num_rows:
         raise DataError(f"{path} has no rows. Check the file.")
     header = ["" if name.startswith("__index_level_") else name.strip() for name in table.column_names]  # pandas' index
@@ -212,11 +211,13 @@ class _CsvReader:
         delimiter = self.layout.delimiter
         block = max(2**20, 400 * self.body)  # must hold a whole row, and a long header suggests long rows
         parse = pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=self.has_quotes)
-        if not types:  # skip blank rows, on the slow path only: a Python callback would slow the fast one
+        read = pyarrow.csv.ReadOptions(column_names=self.names, block_size=min(block if types else 64 * block, 2**30))
+        if not types:  # the slow path skips blank rows
+            read.use_threads = False  # Arrow's threads must not hold a Python callback: see `_arrow_file`
             parse.invalid_row_handler = lambda row: "error" if row.text.replace(delimiter, "").strip() else "skip"
         return pyarrow.csv.read_csv(
-            pa.BufferReader(pa.py_buffer(self.data).slice(self.body)),
-            pyarrow.csv.ReadOptions(column_names=self.names, block_size=min(block if types else 64 * block, 2**30)),
+            _arrow_file(memoryview(self.data)[self.body :]),
+            read,
             parse,
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(self.names, pa.string()) | types, null_values=[], decimal_point=decimal
@@ -240,6 +241,17 @@ class _CsvReader:
             problem = "has a quote that is not closed where its cell ends"
             return DataError(f"{self.path}, row {last + 1}, {problem}. Mend it.")
         return None
+
+
+def _arrow_file(data: bytes | memoryview) -> Any:
+    """Return a file on a copy of `data` in Arrow's own memory.
+
+    Arrow's threads may drop their input after a read has returned. Dropping a Python object takes the GIL, and a
+    thread that asks for it while the interpreter exits aborts the process.
+    """
+    buffer = pa.allocate_buffer(len(data))
+    memoryview(buffer).cast("B")[:] = data
+    return pa.BufferReader(buffer)
 
 
 def _row_number(path: Path, encoding: str | None, delimiter: str, header_end: int, row: int) -> int:

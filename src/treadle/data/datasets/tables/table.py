@@ -109,11 +109,6 @@ class Table(Arrays):
         """Return any column of the file as text, with one value for each example."""
         return np.array(np.asarray(self._cells.text(self._cells.require(name)))[self._rows()])
 
-    def subsets(self, parts: Sequence[Any]) -> list[Self]:
-        """Return a Table for each array of indices, all with statistics fitted to the first. `split` calls this."""
-        first = copy.copy(self)._select(parts[0], None if self._is_fitted_here else self._encoding)
-        return [first, *(copy.copy(self)._select(rows, first._encoding) for rows in parts[1:])]
-
     def _select(self, rows: Any, encoding: Encoding | None) -> Self:
         """Keep only `rows`, and encode them with `encoding`, or else with one that is fitted to them."""
         self.indices = np.asarray(self.indices)[rows]
@@ -294,3 +289,9 @@ def group_keys(table: Table, name: str) -> NDArray[Any]:
 
     texts, codes = np.unique(table.column(name).astype(str), return_inverse=True)
     return np.array([name_key(category_name(text)) for text in texts])[codes]
+
+
+def split_table(table: Table, parts: Sequence[Any]) -> list[Table]:
+    """Return a Table for each array of indices, all with statistics fitted to the first."""
+    first = copy.copy(table)._select(parts[0], None if table._is_fitted_here else table._encoding)
+    return [first, *(copy.copy(table)._select(rows, first._encoding) for rows in parts[1:])]
