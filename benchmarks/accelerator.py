@@ -19,7 +19,7 @@ import treadle
 from benchmarks.loaders import verdict
 from treadle.data import Normalize
 from treadle.data.workers.machine import usable_cores
-from treadle.diagnose.trial import synchronize
+from treadle.diagnose.timing import synchronize
 from treadle.runs.usage import Usage
 
 LOSS, WARM_UP = nn.CrossEntropyLoss(), 0.25  # of the steps, which are not timed

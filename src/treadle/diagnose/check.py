@@ -1,4 +1,4 @@
-"""`check`: why a job would not learn, found before it is trained."""
+"""`check`: finds the mistakes that would keep a job from learning, before it is trained."""
 
 import warnings
 from collections.abc import Collection, Iterator
@@ -8,10 +8,10 @@ import torch
 
 from treadle.core.errors import ConfigError, real_number
 from treadle.diagnose.data_checks import data_findings
-from treadle.diagnose.ladder import BATCH, STEP, SUBSET, Ladder, Movement, Rung, skipped
-from treadle.diagnose.report import Report, entry
+from treadle.diagnose.learning_checks import BATCH, STEP, SUBSET, LearningChecks, Movement, Rung, skipped
+from treadle.diagnose.report import Report, entry, show
 from treadle.diagnose.samples import Sample
-from treadle.diagnose.step_checks import CannotStep, look_at_steps
+from treadle.diagnose.step_checks import CannotStep, check_forward_passes
 from treadle.diagnose.trial import Trial, trial_of
 from treadle.training.job import Job
 from treadle.training.mistakes.finding import Finding
@@ -23,7 +23,7 @@ CODES = (  # causes before their effects
     *("params-not-optimized", "no-gradient", "weights-unchanged", "cannot-overfit", "lr-collapses", "schedule-length"),
     *("sorted-labels", "unshuffled", "leak", "valid-random", "valid-shuffled", "random-in-eval"),
 )
-_MOST_OF_A_SCHEDULE = 0.75
+_MIN_SCHEDULE_SHARE = 0.75  # a run that covers less of its schedule is reported
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Checked(Report):
         for finding in self.findings:
             lines += ["", f"[{finding.code}]", entry("  ", finding.message)]
         count = len(self.findings)
-        return "\n".join([*lines, "", f"{count or 'No'} finding{'s' * (count != 1)}."])
+        return "\n".join([*lines, "", "1 finding." if count == 1 else f"{count or 'No'} findings."])
 
 
 def check(job: Job, *, ignore: Collection[str] = (), seconds: float = 30, quiet: bool = False) -> Checked:
@@ -54,36 +54,32 @@ def check(job: Job, *, ignore: Collection[str] = (), seconds: float = 30, quiet:
     if unknown := ignored - set(CODES):
         raise ConfigError(f"ignore has {min(unknown)!r}, which is no finding's code. They are: {', '.join(CODES)}.")
     seconds = real_number("seconds", seconds, "a number above 0", least=1e-9)
-    findings: dict[str, Finding] = {}
-
-    def found(finding: Finding) -> None:
-        findings.setdefault(finding.code, finding)
-
+    rungs: list[Rung] = []
+    groups: list[Movement] = []
     with trial_of(job, "check") as trial, torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Using a target size")  # torch's own, for shape-broadcast
+        warnings.filterwarnings("ignore", "Using a target size")  # reported as shape-broadcast instead
         config = trial.config
         train, *valids = (Sample(source, seconds / 15) for source in (config.train, *config.valid.values()))
-        for finding in (
-            *loader_findings(config.train, config.valid.values(), trial.model),
-            *(each for _ in trial.phases() for each in _schedule_findings(trial)),
-            *data_findings(train, valids),
-        ):
-            found(finding)
-        rungs, groups, share = list[Rung](), list[Movement](), seconds / len(trial.state.phases)
+        findings = list(loader_findings(config.train, config.valid.values(), trial.model))
+        for _ in trial.phases():
+            findings += _schedule_findings(trial)
+        findings += data_findings(train, valids)
         for phase in trial.phases():
             try:
-                look_at_steps(trial, train, valids, found)
-                ladder = Ladder(trial, train, found, share)
-                climbed, groups = ladder.climb(), groups + ladder.movements
+                check_forward_passes(trial, train, valids, findings.append)
+                checks = LearningChecks(trial, train, findings.append, seconds / len(trial.state.phases))
+                results = checks.run()
+                groups += checks.movements
             except CannotStep:
-                climbed = skipped(STEP, BATCH, SUBSET)
-            rungs += [replace(rung, name=f"{rung.name} in {phase.name}") if phase.name else rung for rung in climbed]
-    listed = [findings[code] for code in CODES if code in findings and code not in ignored]
-    return Checked(rungs, groups, listed)._shown(quiet)
+                results = skipped(STEP, BATCH, SUBSET)
+            rungs += [replace(rung, name=f"{rung.name} in {phase.name}") if phase.name else rung for rung in results]
+    first_by_code = {finding.code: finding for finding in reversed(findings)}
+    listed = [first_by_code[code] for code in CODES if code in first_by_code and code not in ignored]
+    return show(Checked(rungs, groups, listed), quiet)
 
 
 def _schedule_findings(trial: Trial) -> Iterator[Finding]:
-    """A run that ends well before its schedule gets no warning from `fit`, since it may be a first try."""
+    """Check the scheduler as `fit` does, and also for a run that ends too early, which `fit` lets pass as a test."""
     phase, schedule = trial.phase, trial.phase.schedule
     if schedule is None or not trial.has_budget:
         return
@@ -91,7 +87,7 @@ def _schedule_findings(trial: Trial) -> Iterator[Finding]:
     needed, length = trial.length.left(phase.every).get(schedule.unit), schedule.length()
     if message := short_schedule(phase, trial.length, schedule.done()):
         yield Finding("schedule-length", message)
-    elif needed and length and needed + schedule.done() < _MOST_OF_A_SCHEDULE * length:
+    elif needed and length and needed + schedule.done() < _MIN_SCHEDULE_SHARE * length:
         yield Finding(
             "schedule-length",
             f"scheduler: the {type(schedule.scheduler).__name__} lasts {length:,} {schedule.unit}s and the run "

@@ -6,21 +6,23 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from treadle.core import torch_compat
 from treadle.core.errors import ConfigError, whole_number
 from treadle.data.fetching.fetcher import Counted
 from treadle.data.sources.clone import arguments_of, can_clone, clone_loader
 from treadle.data.workers.machine import usable_memory
-from treadle.diagnose.report import Report, columns, entry
+from treadle.diagnose.report import Report, columns, entry, show
 from treadle.diagnose.samples import Sample
-from treadle.diagnose.timing import Stepping, clock, endless
-from treadle.diagnose.trial import Trial, synchronize, trial_of
+from treadle.diagnose.timing import TimingTrainer, repeat_for, synchronize
+from treadle.diagnose.trial import Trial, endless_batches, trial_of
 from treadle.training.job import Job
 from treadle.training.step.memory import is_out_of_memory, split_step
 
-_TIMED, _SLOW = 0.3, 10.0  # seconds: to time a size for, and of a step after which no larger one is tried
-_HOST_MARGIN = 3  # a step's peak, over what its forward pass keeps for the backward one
+_SECONDS_PER_SIZE = 0.3
+_SLOW_STEP = 10.0  # seconds. After a step this slow, no larger batch is tried
+_PEAK_OVER_ACTIVATIONS = 3  # a step's peak memory, as a multiple of what the forward pass saves for backward
 
 
 @dataclass(frozen=True)
@@ -62,101 +64,96 @@ def find_batch_size(job: Job, *, most: int = 65_536, quiet: bool = False) -> Bat
     """Make steps on batches of doubling size, up to `most`, and then narrow down where memory runs out."""
     most = whole_number("most", most)
     with trial_of(job, "find_batch_size") as trial:
-        given = arguments_of(job.train) if can_clone(job.train) else {}
-        if given.get("batch_size") is None or given["batch_sampler"] is not None:
+        arguments = arguments_of(job.train) if can_clone(job.train) else {}
+        if arguments.get("batch_size") is None or arguments["batch_sampler"] is not None:
             raise ConfigError("find_batch_size needs a Loader or a DataLoader with a batch_size, which it can change.")
-        search = _Search(trial, given["batch_size"])
+        search = _Search(trial, arguments["batch_size"])
         limit = search.run(most)
-    tried = [Size(size, search.rates[size]) for size in sorted(search.rates)]
+    tried = [Size(size, search.speeds[size]) for size in sorted(search.speeds)]
     largest = max((size.batch_size for size in tried if size.examples_per_s), default=None)
-    size, accumulate = (
-        (None, None) if largest is None else split_step(given["batch_size"] * trial.state.accumulate, largest)
-    )
-    return BatchSizes(largest, size, accumulate, limit, tried)._shown(quiet)
+    step_size = arguments["batch_size"] * trial.accumulate
+    size, accumulate = (None, None) if largest is None else split_step(step_size, largest)
+    return show(BatchSizes(largest, size, accumulate, limit, tried), quiet)
 
 
 class _Search:
-    def __init__(self, trial: Trial, own: int) -> None:
-        self.trial, self.own = trial, own
-        self.rates: dict[int, float | None] = {}
+    def __init__(self, trial: Trial, job_size: int) -> None:
+        self.trial, self.job_size = trial, job_size
+        self.speeds: dict[int, float | None] = {}  # examples a second by batch size, or None if it does not fit
         self._sample = Sample(trial.config.train)
-        self._kept = 0.0  # bytes for an example, by the last size that fitted
+        self._activation_bytes = 0.0  # per example, at the last size that fitted
 
     def run(self, most: int) -> str:
-        """Try sizes, and return what ended the search."""
-        examples = len(self._sample.keys) or most
-        norms = any(isinstance(part, torch_compat.BatchNormBase) for part in self.trial.model.modules())
-        top, fitted = min(most, examples), int(norms)
-        sizes = {2**power for power in range(norms, top.bit_length())} | {min(self.own, top), top}
+        """Try batch sizes, and return the reason why the search ended."""
+        top = min(most, len(self._sample.keys) or most)
+        has_batch_norm = any(isinstance(module, torch_compat.BatchNormBase) for module in self.trial.model.modules())
+        fitted = 1 if has_batch_norm else 0  # BatchNorm cannot train on one example, so the search starts above it
+        sizes = {2**power for power in range(fitted, top.bit_length())} | {min(self.job_size, top), top}
         for size in sorted(sizes):
-            # Rather than refuse memory to a process, the system may kill it.
-            if self.trial.device.type != "cuda" and _HOST_MARGIN * self._kept * size > usable_memory()[0]:
+            # Out of host memory, the system may kill the process instead of raising an error. So stop before that.
+            expected_peak = _PEAK_OVER_ACTIVATIONS * self._activation_bytes * size
+            if self.trial.device.type != "cuda" and expected_peak > usable_memory()[0]:
                 return "the next might not fit in this machine's memory"
-            if (made := self._try(size)) is None:
-                return self._narrow(fitted, size)
-            if made < size:
+            if (examples := self._try(size)) is None:
+                return self._bisect(fitted, size)
+            if examples < size:
                 return "the data has no more examples"
-            if size >= self.own and size / (self.rates[size] or 1) > _SLOW:
+            if size >= self.job_size and size / (self.speeds[size] or 1) > _SLOW_STEP:
                 return "larger ones were not tried, as a step takes so long"
             fitted = size
         return "larger ones were not tried" if top == most else "the data has no more examples"
 
-    def _narrow(self, fitted: int, failed: int) -> str:
+    def _bisect(self, fitted: int, failed: int) -> str:
         while failed - fitted > max(1, fitted // 64):
             middle = (fitted + failed) // 2
             fitted, failed = (middle, failed) if self._try(middle) else (fitted, middle)
         return f"{failed:,} does not fit in memory"
 
     def _try(self, size: int) -> int | None:
-        """The examples in the batch that was timed, or None for lack of memory."""
-        self.trial.reset()  # a model may carry state of the last size
+        """Time one batch size. Returns the number of examples that the batch had, or None if memory ran out."""
+        self.trial.reset()  # a model may keep state that depends on the last size
         try:
-            item = self._batch(size)
-            self.rates[item[1]] = self._rate(item)
+            item = self._load(size)
+            self.speeds[item[1]] = self._speed(item)
+            return item[1]
         except Exception as error:
             if not is_out_of_memory(error.__cause__ or error):
                 raise
-            self.rates[size] = None
-        else:
-            return item[1]
-        self.trial.reset()  # out here, where the traceback no longer holds the tensors
+        self.speeds[size] = None
+        self.trial.reset()  # after the except block, whose traceback holds on to the tensors
         gc.collect()
         if self.trial.device.type != "cpu":
             torch.accelerator.empty_cache()
         return None
 
-    def _batch(self, size: int) -> Counted:
-        data = self.trial.config.train.data
-        is_indexed = self._sample.is_indexed
-        batches = (
-            self._sample.read(self._sample.drawn(size), size)
-            if is_indexed
-            else endless(clone_loader(data, batch_size=size, drop_last=False))
-        )
-        with contextlib.closing(batches):
+    def _load(self, size: int) -> Counted:
+        if self._sample.is_indexed:
+            with contextlib.closing(self._sample.read(self._sample.drawn(size), size)) as batches:
+                return next(batches)
+        with endless_batches(clone_loader(self._sample.data, batch_size=size, drop_last=False)) as batches:
             return next(batches)
 
-    def _rate(self, item: Counted) -> float:
-        """Two batches to a step if the job accumulates, since the second has gradients beside it."""
-        stepping, kept = Stepping(self.trial), dict[int, int]()
-        window = [item] * min(self.trial.state.accumulate, 2)
-        weights = {
-            p.untyped_storage().data_ptr() for p in self.trial.model.parameters() if not torch.nn.parameter.is_lazy(p)
-        }
+    def _speed(self, item: Counted) -> float:
+        """Return the examples a second of training on this batch, and measure the memory of its activations."""
+        trial, trainer = self.trial, TimingTrainer(self.trial)
+        weights = {p.untyped_storage().data_ptr() for p in trial.model.parameters() if not is_lazy(p)}
+        activations: dict[int, int] = {}  # bytes, by address
 
-        def note(tensor: Tensor) -> Tensor:
+        def record(tensor: Tensor) -> Tensor:
             if tensor.layout == torch.strided and (memory := tensor.untyped_storage()).data_ptr() not in weights:
-                kept[memory.data_ptr()] = memory.nbytes()
+                activations[memory.data_ptr()] = memory.nbytes()
             return tensor.detach()
 
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            stepping.step([item], stepping.steps)  # which also makes the optimizer's state
-        self._kept = sum(kept.values()) / item[1]
-        synchronize(self.trial.device)
-        began = clock()
-        steps = 0
-        while not steps or clock() - began < _TIMED:
-            steps += 1
-            stepping.step(window, stepping.due(steps))
-            stepping.finish()
-        return steps * len(window) * item[1] / (clock() - began)
+        with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+            for step in trainer.steps:
+                trial.run_step(step, [item])  # this also creates the optimizer's state
+        self._activation_bytes = sum(activations.values()) / item[1]
+        # With gradient accumulation, the second batch needs more memory than the first, as gradients exist by then.
+        window = [item] * min(trial.accumulate, 2)
+
+        def step_and_wait() -> None:
+            trainer.step(window)
+            synchronize(trial.device)
+
+        steps, elapsed = repeat_for(_SECONDS_PER_SIZE, step_and_wait, trial.device, min_calls=1)
+        return steps * len(window) * item[1] / elapsed

@@ -1,6 +1,5 @@
 """The learning-rate range test: a short run in which the rate grows until the loss turns up."""
 
-import contextlib
 import itertools
 import math
 import os
@@ -11,16 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.core.errors import ConfigError, one_of, real_number, whole_number
-from treadle.diagnose.report import Report, entry
-from treadle.diagnose.timing import endless, like
-from treadle.diagnose.trial import set_rates, trial_of
+from treadle.diagnose.report import Report, entry, show
+from treadle.diagnose.trial import copy_loader, endless_batches, set_learning_rates, trial_of
 from treadle.runs.figures import figure_for, written
 from treadle.training.job import Job
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_SMOOTHING = 2  # steps to either side
+_SMOOTHING = 2  # the moving average of the loss takes in this many steps on each side
 
 
 @dataclass(frozen=True)
@@ -37,12 +35,9 @@ class RateTest(Report):
         tried = f"{len(self.rates)} steps at rates from {self.rates[0]:.2g} to {self.rates[-1]:.2g}"
         if self.suggestion is None:
             return entry("", f"In {tried}, the loss did not fall by more than its noise. Try more steps, or check.")
-        at_end = " That is the last rate tried, so raise end." * (self.lowest == self.rates[-1])
-        return entry(
-            "",
-            f"Try lr={self.suggestion:g}; the job has {self.current:g}. In {tried}, the loss was lowest at "
-            f"{self.lowest:.2g}.{at_end}",
-        )
+        at_end = " That is the last rate tried, so raise end." if self.lowest == self.rates[-1] else ""
+        advice = f"Try lr={self.suggestion:g}; the job has {self.current:g}."
+        return entry("", f"{advice} In {tried}, the loss was lowest at {self.lowest:.2g}.{at_end}")
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw the loss against the rate, and return the figure. `path` is as for `History.plot`."""
@@ -68,28 +63,31 @@ def find_lr(
     """
     start = real_number("start", start, "a learning rate above 0", least=1e-300)
     end = real_number("end", end, "a learning rate above start", least=math.nextafter(start, math.inf))
-    rates, losses = np.geomspace(start, end, whole_number("steps", steps, least=10)).tolist(), list[float]()
-    with trial_of(job, "find_lr") as trial, contextlib.closing(endless(like(job.train))) as batches:
-        parts = {part.name: part for part in trial.state.phases}
-        one_of("phase", phase, [None, *filter(None, parts)])
+    rates = np.geomspace(start, end, whole_number("steps", steps, least=10)).tolist()
+    losses: list[float] = []
+    with trial_of(job, "find_lr") as trial, endless_batches(copy_loader(job.train)) as batches:
+        phases = {each.name: each for each in trial.state.phases}
+        one_of("phase", phase, [None, *filter(None, phases)])
         if phase is not None:
-            trial.select(parts[phase])
-        update, own = trial.train_step(), trial.rates()[1]
-        if any(group.get("lr") is None for group in update.optimizer.param_groups):
-            raise ConfigError(f"{type(update.optimizer).__name__} has no lr to vary. Give it one.")
-        shares = [rate / own[0] if own[0] else 1.0 for rate in own]
+            trial.select(phases[phase])
+        train_step = trial.train_step()
+        _, job_rates = trial.learning_rates()
+        if any(group.get("lr") is None for group in train_step.optimizer.param_groups):
+            raise ConfigError(f"{type(train_step.optimizer).__name__} has no lr to vary. Give it one.")
+        ratios = [rate / job_rates[0] if job_rates[0] else 1.0 for rate in job_rates]
         for step, rate in enumerate(rates):
-            set_rates(update.optimizer, [rate * share for share in shares])
-            loss = trial.loss_of_step(update, list(itertools.islice(batches, trial.state.accumulate)), step)
+            set_learning_rates(train_step.optimizer, [rate * ratio for ratio in ratios])
+            loss = trial.loss_of_step(train_step, list(itertools.islice(batches, trial.accumulate)), step)
             if not math.isfinite(loss):
                 break
             losses.append(loss)
-            if step >= 10 and min(losses[-3:]) > max(losses[:10]) + 3 * abs(max(losses[:10])):
+            worst_early = max(losses[:10])
+            if step >= 10 and min(losses[-3:]) > worst_early + 3 * abs(worst_early):  # it has diverged
                 break
     if not losses:
         raise ConfigError("the loss of the first step is not finite. Run check, which looks for the cause.")
     rates = rates[: len(losses)]
-    return RateTest(*_suggested(rates, losses), own[0], rates, losses)._shown(quiet)
+    return show(RateTest(*_suggested(rates, losses), job_rates[0], rates, losses), quiet)
 
 
 def _smoothed(losses: list[float]) -> NDArray[np.float64]:
@@ -97,7 +95,10 @@ def _smoothed(losses: list[float]) -> NDArray[np.float64]:
 
 
 def _suggested(rates: list[float], losses: list[float]) -> tuple[float | None, float | None]:
-    """Where the loss has made half of its fall, and at most a tenth of the rate at its lowest."""
+    """Return the rate to suggest and the rate at the lowest loss, or Nones if the loss fell by no more than noise.
+
+    The suggestion is the rate at which the loss has made half of its fall, but at most a tenth of the other.
+    """
     smooth, early = _smoothed(losses), losses[: max(len(losses) // 5, 3)]
     lowest, level = int(smooth.argmin()), float(np.median(early))
     noise = float(np.std(np.diff(early))) / math.sqrt(2 * (2 * _SMOOTHING + 1)) if len(early) > 2 else math.inf

@@ -24,12 +24,12 @@ from treadle.training.recipe import Build, build_job, load_function, settings_of
 
 T = TypeVar("T")
 
-_INSIDE = "TREADLE_FRESH_PROCESS"
+_IN_FRESH_PROCESS = "TREADLE_FRESH_PROCESS"
 _COMMAND = "from treadle.diagnose.fresh import serve; serve()"
 
 
-class Named(NamedTuple):
-    """A function at the top of a file. `module` is its name if it is part of a package."""
+class FunctionRef(NamedTuple):
+    """Where to import a top-level function from. `module` is set only if its file is part of a package."""
 
     file: Path
     function: str
@@ -38,17 +38,19 @@ class Named(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    build: Named | bytes  # or else its pickle
+    """All that another process needs to build a job."""
+
+    build: FunctionRef | bytes  # bytes are the pickled function
     settings: dict[str, Any]
     seed: int
     deterministic: bool
 
     def changed(self, settings: Mapping[str, Any], seed: int) -> "Recipe":
-        own = {"seed": seed} if "seed" in self.settings else {}
-        return dataclasses.replace(self, settings={**self.settings, **settings, **own}, seed=seed)
+        seeding = {"seed": seed} if "seed" in self.settings else {}
+        return dataclasses.replace(self, settings={**self.settings, **settings, **seeding}, seed=seed)
 
     def job(self) -> Job:
-        seeds.seed(0)  # for what it draws as it is imported
+        seeds.seed(0)  # the recipe's file may draw random numbers as it is imported
         if isinstance(self.build, bytes):
             build = pickle.loads(self.build)
         elif self.build.module is not None:
@@ -59,7 +61,7 @@ class Recipe:
 
 
 def recipe_of(build: Build, settings: Mapping[str, Any] | None, seed: int, deterministic: bool, tool: str) -> Recipe:
-    if os.environ.get(_INSIDE):
+    if os.environ.get(_IN_FRESH_PROCESS):
         raise ConfigError(f'{tool} imports this file again. Put the call under `if __name__ == "__main__":`.')
     if not callable(build):
         raise ConfigError(f"{tool} takes the function that builds a job, not a {type(build).__name__}: {tool}(build).")
@@ -68,10 +70,10 @@ def recipe_of(build: Build, settings: Mapping[str, Any] | None, seed: int, deter
         given = build.keywords | given
         build = build.func
     defaults = {each.name: each.default for each in settings_of(build)}
-    own = {"seed": seed} if "seed" in defaults else {}
+    seeding = {"seed": seed} if "seed" in defaults else {}
     # Defaults are recorded with a run too, so that a change of one is noticed.
     simple = {name: value for name, value in defaults.items() if _is_simple(value)}
-    return Recipe(_sendable(build), simple | own | given, seeds.checked_seed(seed), deterministic)
+    return Recipe(_sendable(build), simple | seeding | given, seeds.checked_seed(seed), deterministic)
 
 
 def _is_simple(value: object) -> bool:
@@ -80,10 +82,11 @@ def _is_simple(value: object) -> bool:
     return isinstance(value, int | float | str | Path | None)
 
 
-class Starter:
+class FreshProcesses:
     """Calls functions in fresh processes, one at a time.
 
-    Importing torch takes seconds. So on Linux a process that has done only that is kept, and forks for each call.
+    Importing torch takes seconds. So on Linux, a server process imports only torch, and then forks for each call.
+    The call and its result go through files. A line on the server's stdin starts it, and one on stdout ends it.
     """
 
     def __init__(self) -> None:
@@ -91,14 +94,14 @@ class Starter:
         self._server: subprocess.Popen[bytes] | None = None
 
     def call(self, function: Callable[..., T], *arguments: Any, shows_output: bool = False) -> T:
-        """What the function returns. Its failure is raised as a TreadleError."""
+        """Return `function(*arguments)`, run in a fresh process. Any failure is raised as a TreadleError."""
         folder = Path(self._folder.name)
         (folder / "path").write_bytes(pickle.dumps([os.path.abspath(each) for each in sys.path]))
         (folder / "call").write_bytes(pickle.dumps((function, arguments, shows_output)))
         (folder / "result").unlink(missing_ok=True)
         if self._server is None or self._server.poll() is not None:
             command, pipe = [sys.executable, "-c", _COMMAND, str(folder)], subprocess.PIPE
-            self._server = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | {_INSIDE: "1"})
+            self._server = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | {_IN_FRESH_PROCESS: "1"})
         assert self._server.stdin is not None
         assert self._server.stdout is not None
         self._server.stdin.write(b"\n")
@@ -114,7 +117,7 @@ class Starter:
         return result  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        """A call that is under way is told to stop, and a run then saves."""
+        """Stop the server. A call that is under way gets SIGTERM, on which a run saves a checkpoint."""
         if self._server is not None:
             self._server.terminate()
             self._server.communicate()
@@ -122,36 +125,34 @@ class Starter:
 
 
 def serve() -> None:
-    folder, answers = Path(sys.argv[1]), os.fdopen(os.dup(1), "wb", buffering=0)
+    """The server's main function. It keeps stdout for exit statuses, and sends what calls print to stderr."""
+    folder, statuses = Path(sys.argv[1]), os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
     if sys.platform != "linux":
-        return _answer(folder) if sys.stdin.readline() else None
-    importlib.import_module("torch._dynamo")  # as every optimizer does
+        return _run_call(folder) if sys.stdin.readline() else None
+    importlib.import_module("torch._dynamo")  # slow, and every optimizer imports it
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the child gets it from the terminal
     while sys.stdin.readline():
         if (child := os.fork()) == 0:
-            answers.close()
+            statuses.close()
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            return _answer(folder)
-        signal.signal(signal.SIGTERM, functools.partial(_pass_on, child))
+            return _run_call(folder)
+        signal.signal(signal.SIGTERM, lambda number, _: os.kill(child, number))
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         with contextlib.suppress(BrokenPipeError):
-            answers.write(b"%d\n" % status)
+            statuses.write(b"%d\n" % status)
 
 
-def _pass_on(child: int, number: int, _: object) -> None:
-    os.kill(child, number)
-
-
-def _answer(folder: Path) -> None:
+def _run_call(folder: Path) -> None:
     sys.path[:] = pickle.loads((folder / "path").read_bytes())
     sys.stdin = open(os.devnull)  # noqa: SIM115
     outcome: tuple[str | None, Any]
     try:
         function, arguments, shows_output = pickle.loads((folder / "call").read_bytes())
-        for descriptor in () if shows_output else (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        if not shows_output:
+            for descriptor in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         outcome = None, function(*arguments)
     except KeyboardInterrupt:
         return
@@ -162,13 +163,13 @@ def _answer(folder: Path) -> None:
     (folder / "result").write_bytes(pickle.dumps(outcome))
 
 
-def _sendable(build: Build) -> Named | bytes:
-    """By name where it has a file, so that all of that file runs afresh. From a notebook or a closure, by value."""
+def _sendable(build: Build) -> FunctionRef | bytes:
+    """Refer to a function by name if it has a file, so that the whole file runs afresh. Otherwise, pickle it."""
     module, name = inspect.getmodule(build), getattr(build, "__name__", "")
     file = getattr(module, "__file__", None)
     if module is not None and file is not None and os.path.isfile(file) and getattr(module, name, None) is build:
-        in_package = module.__spec__ is not None and bool(module.__spec__.parent)
-        return Named(Path(file).resolve(), name, module.__spec__.name if module.__spec__ and in_package else None)
+        spec = module.__spec__
+        return FunctionRef(Path(file).resolve(), name, spec.name if spec and spec.parent else None)
     import cloudpickle
 
     try:

@@ -1,6 +1,5 @@
-"""`profile`: where a job's time goes, and what would win some back."""
+"""`profile`: measures where a job's time goes, and what would make it faster."""
 
-import contextlib
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,15 +12,23 @@ from treadle.core.errors import ConfigError, real_number
 from treadle.data.fetching.fetcher import Counted
 from treadle.data.sources.clone import workers_of
 from treadle.diagnose.remedies import Remedies, Remedy
-from treadle.diagnose.report import Report, columns, entry
-from treadle.diagnose.timing import Stepping, clock, endless, like, load_parts, model_alone, pace_of, step_parts
-from treadle.diagnose.trial import trial_of
+from treadle.diagnose.report import Report, columns, entry, show
+from treadle.diagnose.timing import (
+    TimingTrainer,
+    clock,
+    measure_throughput,
+    synchronize,
+    time_loading_parts,
+    time_step_parts,
+)
+from treadle.diagnose.trial import copy_loader, endless_batches, trial_of
 from treadle.runs.progress import rounded
 from treadle.training.hooks.data_wait import STARVED
 from treadle.training.job import Job
 
-_CACHED, _TRACED = 8, 5  # batches, and steps
-_MEASUREMENTS = 8
+_CACHED_BATCHES = 8
+_TRACED_STEPS = 5
+_MEASUREMENTS = 8  # `seconds` is shared between about this many
 
 
 @dataclass(frozen=True)
@@ -63,9 +70,9 @@ class Profile(Report):
         if self.startup:
             lines += [f"Beside that, starting and ending workers takes {self.startup:.2f} s in each epoch.", ""]
         lines += [entry(f"{number}. ", text) for number, text in enumerate(self.advice, 1)]
-        return "\n".join(
-            lines if self.advice else [*lines, "No setting of the loader or the optimizer would gain a tenth."]
-        )
+        if not self.advice:
+            lines.append("No setting of the loader or the optimizer would gain a tenth.")
+        return "\n".join(lines)
 
 
 def profile(
@@ -78,71 +85,77 @@ def profile(
         trace: A file for a `torch.profiler` trace of a few steps, to open in Perfetto or Chrome.
         quiet: Whether to leave the report unprinted.
     """
-    each = real_number("seconds", seconds, "a number above 0", least=1e-9) / _MEASUREMENTS
+    budget = real_number("seconds", seconds, "a number above 0", least=1e-9) / _MEASUREMENTS
     if trace is not None and (Path(trace).is_dir() or not Path(trace).parent.is_dir()):
         raise ConfigError(f"trace must name a file in a folder that exists, as trace.json does, but is {trace}.")
     with trial_of(job, "profile") as trial:
-        stepping = Stepping(trial)
-        data, cached = _warmed_up(like(job.train), stepping, each)
-        alone = model_alone(stepping, cached, each / 2)
-        together = pace_of(data, stepping, 2 * each)
-        # Before and after, as a machine's speed drifts. Cached batches may be of other sizes than the average.
-        alone = (alone + model_alone(stepping, cached, each / 2)) / 2 * together.examples / _mean_size(cached)
-        loader = pace_of(data, None, each)
-        loading, computing = load_parts(data, each / 2)
-        phases = [step_parts(trial, cached, each / 2) for _ in trial.phases()]
-        parts = loading | {part: sum(phase[part] for phase in phases) for part in phases[0]}
+        trainer = TimingTrainer(trial)
+        data, cached = _warm_up(copy_loader(job.train), trainer, budget)
+        # The model alone is timed before and after, as a machine's speed drifts.
+        model_before = trainer.time_cached(cached, budget / 2)
+        together = measure_throughput(data, trainer, 2 * budget)
+        model_after = trainer.time_cached(cached, budget / 2)
+        cached_size = sum(max(count, 1) for _, count in cached) / len(cached)  # may differ from the mean size
+        model_alone = (model_before + model_after) / 2 * together.batch_size / cached_size
+        loader = measure_throughput(data, None, budget)
+        parts, cpu_share = time_loading_parts(data, budget / 2)
+        for _ in trial.phases():
+            for part, spent in time_step_parts(trial, cached, budget / 2).items():
+                parts[part] = parts.get(part, 0) + spent
 
-        # On a CPU, the wait is timed as it happens. An accelerator works on meanwhile, so only a comparison tells.
-        by_comparison = max(1 - alone / together.period, 0.0)
-        wait = together.waited / together.period if trial.device.type == "cpu" else by_comparison
+        # On a CPU, the wait for data is timed directly. An accelerator keeps working while the host waits, so there
+        # the wait is found by comparison with the model alone.
+        lost = max(1 - model_alone / together.per_batch, 0.0)
+        wait = together.data_wait / together.per_batch if trial.device.type == "cpu" else lost
         # Loading also slows the step itself: workers take its cores, and after a wait its caches are cold.
-        speedup = 1 / (1 - max(wait, by_comparison if wait >= 0.1 else 0))
-        pace = replace(together, waited=wait * together.period)
-        remedies = Remedies(trial, stepping, data, cached, pace, pace.period / speedup, parts, computing, each).ranked()
+        speedup = 1 / (1 - (max(wait, lost) if wait >= 0.1 else wait))
+        together = replace(together, data_wait=wait * together.per_batch)
+        remedies = Remedies(trainer, data, cached, together, speedup, parts, cpu_share, budget).ranked()
         if trace is not None:
-            _trace(data, stepping, Path(trace))
-    rates = {"loader": loader.examples / loader.period, "model": pace.examples / alone}
-    return Profile(
+            _write_trace(data, trainer, Path(trace))
+    report = Profile(
         bottleneck="data" if wait >= STARVED else "model",
         data_wait=wait,
         speedup=speedup,
         advice=list(map(str, remedies)),
         remedies=remedies,
-        examples_per_s=rates | {"together": pace.examples / pace.period},
+        examples_per_s={
+            "loader": loader.batch_size / loader.per_batch,
+            "model": together.batch_size / model_alone,
+            "together": together.batch_size / together.per_batch,
+        },
         seconds=parts,
         workers=workers_of(data),
-        startup=pace.startup,
-        loading="cpu" if computing > 0.5 else "io",
-    )._shown(quiet)
+        startup=together.startup,
+        loading="cpu" if cpu_share > 0.5 else "io",
+    )
+    return show(report, quiet)
 
 
-def _warmed_up(data: Any, stepping: Stepping, seconds: float) -> tuple[Any, list[Counted]]:
-    """The data with the worker count that it has settled on, and some batches to use again."""
-    is_auto, cached = getattr(data, "num_workers", 0) == "auto", list[Counted]()
-    steps, began = 2 * stepping.trial.state.accumulate, None  # the first may compile
-    pin = pinned if stepping.trial.device.type == "cuda" else lambda batch: batch
-    with contextlib.closing(endless(data)) as batches:
+def _warm_up(data: Any, trainer: TimingTrainer, seconds: float) -> tuple[Any, list[Counted]]:
+    """Train for a moment. Returns the loader, with num_workers="auto" fixed at its choice, and some of its batches."""
+    is_auto = getattr(data, "num_workers", 0) == "auto"
+    cached: list[Counted] = []
+    deadline = None
+    with endless_batches(data) as batches:
         for number, (batch, count) in enumerate(batches):
-            if len(cached) < _CACHED:
-                cached.append((pin(map_tensors(torch.clone, batch)), count))
-            stepping((batch, count))
-            began = began or (clock() if number >= steps else None)
-            if began and clock() - began > seconds * (3 if is_auto else 0.25):
+            if len(cached) < _CACHED_BATCHES:
+                copy = map_tensors(torch.clone, batch)
+                cached.append((pinned(copy) if trainer.trial.device.type == "cuda" else copy, count))
+            trainer.add_batch((batch, count))
+            if number == 2 * trainer.trial.accumulate:  # only now, as the first steps may compile
+                deadline = clock() + seconds * (3 if is_auto else 0.25)
+            if deadline and clock() > deadline:
                 break
-    return like(data, num_workers=workers_of(data)) if is_auto else data, cached
+    return copy_loader(data, num_workers=workers_of(data)) if is_auto else data, cached
 
 
-def _mean_size(batches: list[Counted]) -> float:
-    return sum(max(count, 1) for _, count in batches) / len(batches)
-
-
-def _trace(data: Any, stepping: Stepping, path: Path) -> None:
-    with contextlib.closing(endless(data)) as batches, torch.profiler.profile(record_shapes=True) as profiler:
-        for _ in range(_TRACED * stepping.trial.state.accumulate):
+def _write_trace(data: Any, trainer: TimingTrainer, path: Path) -> None:
+    with endless_batches(data) as batches, torch.profiler.profile(record_shapes=True) as profiler:
+        for _ in range(_TRACED_STEPS * trainer.trial.accumulate):
             with torch.profiler.record_function("load"):
-                item = next(batches)
+                batch = next(batches)
             with torch.profiler.record_function("step"):
-                stepping(item)
-        stepping.finish()
+                trainer.add_batch(batch)
+        synchronize(trainer.trial.device)
     profiler.export_chrome_trace(str(path))

@@ -1,13 +1,15 @@
-"""What every tool returns: data that prints as a short report."""
+"""The base class of the tools' results, which print as short reports, and helpers to lay them out."""
 
 import dataclasses
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, TypeVar
 
 from treadle.runs.progress import Progress
+
+R = TypeVar("R", bound="Report")
 
 _WIDTH = 100
 
@@ -19,19 +21,21 @@ class Report:
         content: dict[str, Any] = _plain(dataclasses.asdict(self))
         return content
 
-    def _shown(self, quiet: bool) -> Self:
-        if not quiet:
-            Progress().say(str(self))
-        return self
+
+def show(report: R, quiet: bool = False) -> R:
+    """Print a report unless `quiet`, and return it."""
+    if not quiet:
+        Progress().say(str(report))
+    return report
 
 
 def entry(label: str, text: str) -> str:
-    """A paragraph that hangs from its label."""
+    """Wrap `text` as a paragraph that starts with `label`, and is indented by its width."""
     return textwrap.fill(text, _WIDTH, initial_indent=label, subsequent_indent=" " * len(label), break_on_hyphens=False)
 
 
 def columns(rows: Iterable[Sequence[str]]) -> list[str]:
-    """The lines of a table, with its first column to the left and the others to the right."""
+    """Return the lines of a table, with the first column aligned left and the others right."""
     rows = list(rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  " + "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]

@@ -1,4 +1,4 @@
-"""A trial: training a job's own model for a while, and then putting everything back as it was."""
+"""A trial trains a job's model for a while, and then restores its weights, its data and the random generators."""
 
 import contextlib
 import dataclasses
@@ -11,12 +11,18 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
+from treadle.core import torch_compat
 from treadle.core.errors import ConfigError, NonFiniteError, notes_to
 from treadle.core.ranks import ranks
 from treadle.core.seeds import preserved_generators
-from treadle.data.fetching.fetcher import Counted
+from treadle.data.fetching.fetcher import Batches, Counted, is_something
 from treadle.data.fetching.resources import parts_of, resources_of, restoring
+from treadle.data.loader import Loader
+from treadle.data.sources.clone import clone_loader
+from treadle.data.sources.factory import source_for
+from treadle.data.sources.source import BatchSource
 from treadle.data.sources.windows import Batch, Window, WindowInfo
 from treadle.diagnose.snapshot import Snapshot, data_kept, modules_kept
 from treadle.distributed.communicator import SingleProcess
@@ -34,25 +40,25 @@ from treadle.training.step.result import Means, Skip, StepResult, read_off_devic
 from treadle.training.step.train_step import TrainStep
 from treadle.training.trainer import Trainer, engine_of
 
-_LONGEST_WARM_UP = 20_000
-_OVERFLOWS = 30  # fp16 halves its loss scale at each
+_MAX_WARMUP = 20_000  # scheduler steps in which to look for the peak learning rate
+_MAX_OVERFLOWS = 30  # retries of an fp16 step, each with half the loss scale
 
 
 class Trial:
-    """Makes steps as the job would, but with copies of its optimizer, and without its schedule or callbacks."""
+    """Makes training steps as the job would, but with a copy of its optimizer, and no scheduler or callbacks."""
 
     def __init__(self, engine: Engine, config: FitConfig, has_budget: bool, snapshot: Snapshot) -> None:
         check_monitor(config, engine.state.phases, engine.evaluator)
         self.state, self.config, self.seed = engine.state, config, engine.seed
-        self.model, self.device = self.state.model, self.state.device
-        self.phase = self.state.phases[0]  # the one that is on trial
+        self.model, self.device, self.accumulate = self.state.model, self.state.device, self.state.accumulate
+        self.phase = self.state.phases[0]  # the phase that `train_step` trains
         self.has_budget = has_budget  # whether the job says how long it trains
-        self.length = RunLength(config.budget, Position(), config.train, self.state.accumulate)
+        self.length = RunLength(config.budget, Position(), config.train, self.accumulate)
         self._evaluator, self._snapshot = engine.evaluator, snapshot
         self.state.enter_training_mode()
 
     def reset(self) -> None:
-        """Go back to the weights that the job has."""
+        """Restore the model to its state before the trial."""
         self._snapshot.restore()
         self.state.enter_training_mode()
 
@@ -60,7 +66,7 @@ class Trial:
         self.phase = phase
 
     def phases(self) -> Iterator[PhaseState]:
-        """Put each phase on trial in turn."""
+        """Select each phase in turn."""
         try:
             for phase in self.state.phases:
                 self.select(phase)
@@ -74,7 +80,7 @@ class Trial:
     def run_forward(
         self, item: Counted, *, evaluating: bool = False, inspector: StepInspector | None = None
     ) -> tuple[Output, float]:
-        """One forward pass on a batch. Returns the output and its count."""
+        """Run one forward pass. Returns the output, and the count that its loss is a mean over."""
         forward, batch = self.forward(evaluating=evaluating), Batch(*item).to(self.device)
         return forward(self.model, batch) if inspector is None else inspector.run(forward, self.model, batch)
 
@@ -85,7 +91,7 @@ class Trial:
         average: WeightAverage | None = None,
         wrap_forward: Callable[[ForwardPass], ForwardPass] = lambda forward: forward,
     ) -> TrainStep:
-        """A step of the phase on trial, by default with a copy of its optimizer."""
+        """Build a step for the selected phase, by default with a copy of its optimizer."""
         phase = dataclasses.replace(
             self.phase,
             optimizer=optimizer or clone_optimizer(self.phase.optimizer),
@@ -95,17 +101,29 @@ class Trial:
         )
         return TrainStep(self.model, phase, forward=wrap_forward(phase.forward), average=average)
 
-    def run_step(self, step: TrainStep, items: Sequence[Counted], draw: int = 0) -> StepResult:
-        """Make a step on some batches, with the random draws that window number `draw` of a run has."""
-        numbers = range(draw * len(items), (draw + 1) * len(items))
+    def zero_lr_step(
+        self, optimizer: torch.optim.Optimizer | None = None, *, with_ema: bool = True, **options: Any
+    ) -> TrainStep:
+        """Build a step to be timed. Its learning rate is 0, since overfitting would change what a step costs."""
+        average = None
+        if with_ema and self.state.average is not None:
+            average = WeightAverage(self.model, self.state.average.decay)
+            average.start()
+        step = self.train_step(optimizer, average=average, **options)
+        set_learning_rates(step.optimizer, [0.0] * len(step.optimizer.param_groups))
+        return step
+
+    def run_step(self, step: TrainStep, items: Sequence[Counted], number: int = 0) -> StepResult:
+        """Make a step on some batches, with the random seeds of step `number` of an epoch."""
+        numbers = range(number * len(items), (number + 1) * len(items))
         with other_phases_frozen(step.phase, self.state.phases):
             return step(Window.of(items, self.device, WindowInfo(1, self.seed, numbers=numbers)))
 
-    def loss_of_step(self, step: TrainStep, items: Sequence[Counted], draw: int) -> float:
-        """The same, again while fp16 overflows. Returns the step's loss, or NaN if it made no update."""
+    def loss_of_step(self, step: TrainStep, items: Sequence[Counted], number: int = 0) -> float:
+        """Make a step, and retry it while fp16 overflows. Returns its loss, or NaN if it was skipped."""
         try:
-            for _ in range(_OVERFLOWS):
-                result = self.run_step(step, items, draw)
+            for _ in range(_MAX_OVERFLOWS):
+                result = self.run_step(step, items, number)
                 if result.skip is not Skip.OVERFLOW:
                     break
         except NonFiniteError:
@@ -118,17 +136,16 @@ class Trial:
         loss = means.values()["loss"]
         return loss if math.isfinite(loss) else math.nan
 
-    def rates(self) -> tuple[list[float], list[float]]:
-        """The learning rate of each parameter group: at the first step, and at the peak of the schedule."""
+    def learning_rates(self) -> tuple[list[float], list[float]]:
+        """Return each parameter group's learning rate at the first step, and at the peak of the schedule."""
         phase = self.phase
         first = [float(group.get("lr") or 0) for group in phase.optimizer.param_groups]
         if phase.schedule is None or phase.schedule.unit == "validation":
             return first, first
         peak = first
-        ticks = min(self.length.left(phase.every)[phase.schedule.unit] or _LONGEST_WARM_UP, _LONGEST_WARM_UP)
-        for rates in itertools.islice(
-            coming_rates(phase.schedule, phase.optimizer), ticks if self.has_budget else 1000
-        ):
+        left = self.length.left(phase.every)[phase.schedule.unit] or _MAX_WARMUP
+        horizon = min(left, _MAX_WARMUP) if self.has_budget else 1000
+        for rates in itertools.islice(coming_rates(phase.schedule, phase.optimizer), horizon):
             if sum(rates) < sum(peak):
                 break
             peak = rates
@@ -137,9 +154,13 @@ class Trial:
 
 @contextlib.contextmanager
 def trial_of(job: Job, tool: str) -> Iterator[Trial]:
-    """A context that ends with the job's model, data and generators as they were. `tool` is named in errors."""
-    check_job(job, tool)
-    engine, config = engine_of(job.trainer), config_of(job)
+    """Start a trial, and afterwards restore the job's model, data and generators. `tool` is named in errors."""
+    if not isinstance(job, Job):
+        hint = "Call the function, as in build()." if callable(job) else "Make one: treadle.Job(trainer, train, valid)."
+        raise ConfigError(f"{tool} takes a treadle.Job, but got a {type(job).__name__}. {hint}")
+    if engine_of(job.trainer).running is not None or ranks() > 1:
+        raise ConfigError(f"{tool} cannot run during fit, or on several ranks. Call it beforehand, in one process.")
+    engine, config = engine_of(job.trainer), _fit_config(job)
     state = engine.state
     sources = {source.name: source.data for source in (config.train, *config.valid.values())}
     for name, data in sources.items():
@@ -150,7 +171,7 @@ def trial_of(job: Job, tool: str) -> Iterator[Trial]:
             )
     steps = {"step": [phase.forward.function for phase in state.phases], "eval_step": engine.evaluator.forward.function}
     has_budget = bool(job.options.get("epochs") or job.options.get("steps"))
-    average_applies = state.average is not None and state.average.is_current()
+    ema_is_current = state.average is not None and state.average.is_current()
     try:
         with (
             preserved_generators(),
@@ -162,12 +183,12 @@ def trial_of(job: Job, tool: str) -> Iterator[Trial]:
         ):
             yield Trial(engine, config, has_budget, snapshot)
     finally:
-        if average_applies:  # or the trial's steps would look as if the user had loaded other weights
+        if ema_is_current:  # otherwise the EMA would take the trial's steps for weights that the user loaded
             state.finish_run()
 
 
 def _modules_in(value: Any, depth: int = 4) -> Iterator[nn.Module]:
-    """Those that step functions hold or name, such as a teacher."""
+    """Find the modules that step functions hold or refer to as globals, such as a teacher model."""
     if isinstance(value, nn.Module):
         yield value
     elif depth and not isinstance(value, types.ModuleType | type | torch.Tensor):
@@ -177,16 +198,8 @@ def _modules_in(value: Any, depth: int = 4) -> Iterator[nn.Module]:
             yield from _modules_in(part, depth - 1)
 
 
-def check_job(job: object, tool: str) -> None:
-    if not isinstance(job, Job):
-        hint = "Call the function, as in build()." if callable(job) else "Make one: treadle.Job(trainer, train, valid)."
-        raise ConfigError(f"{tool} takes a treadle.Job, but got a {type(job).__name__}. {hint}")
-    if engine_of(job.trainer).running is not None or ranks() > 1:
-        raise ConfigError(f"{tool} cannot run during fit, or on several ranks. Call it beforehand, in one process.")
-
-
-def config_of(job: Job) -> FitConfig:
-    """The job's arguments for `fit`, checked. If its length is left for `fit` to say, one epoch stands in."""
+def _fit_config(job: Job) -> FitConfig:
+    """Check the job's arguments for `fit`. A job that gives neither epochs nor steps counts as one epoch long."""
     parameters = inspect.signature(Trainer.fit).parameters.values()
     options = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY} | job.options
     if options["epochs"] is None and options["steps"] is None:
@@ -194,7 +207,7 @@ def config_of(job: Job) -> FitConfig:
     return FitConfig(job.train, job.valid, SingleProcess(), **options)
 
 
-def set_rates(optimizer: torch.optim.Optimizer, rates: Sequence[float]) -> None:
+def set_learning_rates(optimizer: torch.optim.Optimizer, rates: Sequence[float]) -> None:
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
         if isinstance(group.get("lr"), torch.Tensor):
             group["lr"].fill_(rate)
@@ -202,7 +215,41 @@ def set_rates(optimizer: torch.optim.Optimizer, rates: Sequence[float]) -> None:
             group["lr"] = rate
 
 
-def synchronize(device: torch.device) -> None:
-    """Wait until the device has done all that it was given."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+def copy_loader(data: Any, **changes: Any) -> Any:
+    """Return a loader of the same class with some arguments changed, which can be read without moving the job's."""
+    if isinstance(data, Loader):
+        return clone_loader(data, **changes)
+    if not isinstance(data, DataLoader):
+        return data
+    if changes.get("num_workers", data.num_workers):
+        changes["prefetch_factor"] = data.prefetch_factor or 2
+    else:
+        changes |= {"prefetch_factor": None, "persistent_workers": False}
+    return torch_compat.copy_data_loader(data, **changes)
+
+
+@contextlib.contextmanager
+def reading(data: Any) -> Iterator[BatchSource]:
+    """Open `data` as `fit` does, and afterwards stop its workers, even persistent ones."""
+    try:
+        with contextlib.closing(source_for(data, "train")) as source:
+            yield source
+    finally:
+        if isinstance(data, Loader):
+            data.close()
+        elif isinstance(data, DataLoader):
+            torch_compat.end_persistent_workers(data)
+
+
+@contextlib.contextmanager
+def endless_batches(data: Any) -> Iterator[Batches]:
+    """Give an iterator over the batches of `data`, epoch after epoch."""
+
+    def batches(source: BatchSource) -> Batches:
+        for epoch in itertools.count():
+            source.open(source.seed_or(0), epoch)
+            while source.is_open:
+                yield from filter(is_something, source.take(1)[0])
+
+    with reading(data) as source:
+        yield batches(source)

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from treadle.core.errors import ConfigError, TreadleError, note, one_of, whole_number
 from treadle.core.seeds import checked_seed
-from treadle.diagnose.fresh import Recipe, Starter, recipe_of
+from treadle.diagnose.fresh import FreshProcesses, Recipe, recipe_of
 from treadle.experiments.comparison import Compared, Result, compared
 from treadle.runs.experiment import plain
 from treadle.runs.files import replacing
@@ -76,9 +76,9 @@ def compare(
 def _train_missing(planned: list[tuple[Recipe, Path]], quiet: bool) -> list[StoredRun | str]:
     """Train the runs that are not finished. Returns each planned run, or the reason why it failed."""
     done = [each for each in planned if _is_done(*each)]
-    with contextlib.closing(Starter()) as starter:
+    with contextlib.closing(FreshProcesses()) as processes:
         # Data or imported code may have changed. Before mixing new runs with old ones, check that one still resumes.
-        if done and len(done) < len(planned) and _try_training(starter, *done[0], quiet=True):
+        if done and len(done) < len(planned) and _try_training(processes, *done[0], quiet=True):
             done = []
         outcomes = []
         for number, (recipe, path) in enumerate(planned, 1):
@@ -86,15 +86,15 @@ def _train_missing(planned: list[tuple[Recipe, Path]], quiet: bool) -> list[Stor
             if (recipe, path) not in done:
                 if not quiet:
                     note(f"Run {number} of {len(planned)}: {path}")
-                failure = _try_training(starter, recipe, path, quiet=quiet)
+                failure = _try_training(processes, recipe, path, quiet=quiet)
             outcomes.append(failure or read_run(path) or "its run.json cannot be read")
     return outcomes
 
 
-def _try_training(starter: Starter, recipe: Recipe, path: Path, *, quiet: bool) -> str | None:
+def _try_training(processes: FreshProcesses, recipe: Recipe, path: Path, *, quiet: bool) -> str | None:
     """Train or resume a run. Returns the reason why it cannot be used, or None if it can."""
     try:
-        starter.call(_train, recipe, path.absolute(), shows_output=not quiet)
+        processes.call(_train, recipe, path.absolute(), shows_output=not quiet)
     except TreadleError as error:
         return str(error).strip().splitlines()[-1] if str(error).startswith("Traceback") else str(error)
     if (run := read_run(path)) is None or run.record["status"] not in _DONE:
