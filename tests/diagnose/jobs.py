@@ -159,6 +159,12 @@ def masks(model, batch):
     return (model(batch[0]).view(-1, 1, 2, 2) - batch[0][:, :4].view(-1, 2, 2)).square().mean()
 
 
+def padded_tokens():
+    tokens = torch.randint(20, (320, 6))
+    labels = tokens.where(torch.arange(6) < torch.randint(1, 7, (320, 1)), -100)
+    return job(Recurrent(), (tokens, labels), step=step_of(F.cross_entropy), accumulate=2)
+
+
 REGRESSION = {"make": amounts, "loss": nn.MSELoss()}
 BINARY = {"make": functools.partial(points, classes=2), "loss": nn.BCEWithLogitsLoss()}
 
@@ -187,6 +193,7 @@ CHEAP = [
     ("valid-shuffled", lambda: job(valid=lambda data: Loader(data, 16, shuffle=True))),
     ("valid-shuffled", lambda: job(valid=lambda data: {"a": DataLoader(data, 16, shuffle=True)})),
     ("leak", overlapping),
+    ("uncounted-padding", padded_tokens),
     ("batch-of-one", lambda: job(mlp(middle=[nn.BatchNorm1d(32)]), train=lambda data: Loader(data, 17, True))),
     ("batch-of-one", lambda: job(mlp(middle=[nn.BatchNorm1d(32)]), train=lambda data: Loader(data, shuffle=True))),
     ("lr-collapses", lambda: job(schedule=lambda o: per_step(lr_scheduler.StepLR(o, 3, 0.1)))),

@@ -11,16 +11,19 @@ from treadle.diagnose.data_checks import data_findings
 from treadle.diagnose.learning_checks import BATCH, STEP, SUBSET, LearningChecks, Movement, Rung, skipped
 from treadle.diagnose.report import Report, entry, show
 from treadle.diagnose.samples import Sample
-from treadle.diagnose.step_checks import CannotStep, check_forward_passes
+from treadle.diagnose.step_checks import CannotStep, check_forward_passes, count_findings
 from treadle.diagnose.trial import Trial, trial_of
 from treadle.training.job import Job
 from treadle.training.mistakes.finding import Finding
 from treadle.training.mistakes.loaders import loader_findings
+from treadle.training.mistakes.masks import is_split_by_masks
 from treadle.training.mistakes.rates import rate_findings, short_schedule
+from treadle.training.step.forward import LossForward
 
 CODES = (  # causes before their effects
     *("nonfinite-input", "label-range", "shape-broadcast", "softmax-twice", "input-scale", "batch-of-one"),
     *("params-not-optimized", "no-gradient", "weights-unchanged", "cannot-overfit", "lr-collapses", "schedule-length"),
+    "uncounted-padding",
     *("sorted-labels", "unshuffled", "leak", "valid-random", "valid-shuffled", "random-in-eval"),
 )
 _MIN_SCHEDULE_SHARE = 0.75  # a run that covers less of its schedule is reported
@@ -58,15 +61,23 @@ def check(job: Job, *, ignore: Collection[str] = (), seconds: float = 30, quiet:
     groups: list[Movement] = []
     with trial_of(job, "check") as trial, torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Using a target size")  # reported as shape-broadcast instead
-        config = trial.config
+        if trial.state.accumulate > 1:
+            warnings.filterwarnings("ignore", r"\[uncounted-padding\]")  # reported as a finding instead
+        config, evaluation = trial.config, trial.forward(evaluating=True)
         train, *valids = (Sample(source, seconds / 15) for source in (config.train, *config.valid.values()))
         findings = list(loader_findings(config.train, config.valid.values(), trial.model))
         for _ in trial.phases():
             findings += _schedule_findings(trial)
-        findings += data_findings(train, valids)
+        has_targets = isinstance(evaluation, LossForward) and evaluation.loss.is_known
+        findings += data_findings(train, valids, has_targets=has_targets)
+        if any(finding.code == "leak" for finding in findings):
+            batch, _ = next(train.batches())
+            if is_split_by_masks(train.data, batch, trial.model, trial.forward(), evaluation):
+                findings = [finding for finding in findings if finding.code != "leak"]
         for phase in trial.phases():
             try:
                 check_forward_passes(trial, train, valids, findings.append)
+                findings += count_findings(trial, train)
                 checks = LearningChecks(trial, train, findings.append, seconds / len(trial.state.phases))
                 results = checks.run()
                 groups += checks.movements

@@ -15,13 +15,16 @@ from treadle.core.batch import fields_of, leaves_of
 from treadle.core.digests import digest
 from treadle.data.sources.clone import arguments_of
 from treadle.diagnose.origins import shared_origins
+from treadle.diagnose.random_tasks import is_random_by_design
 from treadle.diagnose.samples import MOST_EXAMPLES, Sample
 from treadle.training.mistakes.finding import Finding
 from treadle.training.mistakes.loaders import is_in_order, leak
+from treadle.training.mistakes.random_examples import ignores_index
 
 _LABEL_FIELDS = ("label", "labels", "target", "targets", "y")
 _CUT = "as when data that is sorted by label is cut in two. Use treadle.data.split(dataset, stratify=True)."
 _ENDS = 128  # examples at each end of a dataset, where a slice that overlaps would show
+_COMPARED = 4  # examples, to tell what their randomness is for
 _PER_CLASS = 8  # with fewer examples to a value, values are amounts or identities, not classes
 
 
@@ -36,14 +39,17 @@ class ExampleSummary(NamedTuple):
 Summaries = list[ExampleSummary]
 
 
-def data_findings(train: Sample, valids: Sequence[Sample]) -> Iterator[Finding]:
+def data_findings(train: Sample, valids: Sequence[Sample], *, has_targets: bool) -> Iterator[Finding]:
+    """`has_targets` says that validation's loss is one of torch's, which compares predictions with targets."""
     yield from _sorted_order(train)
-    trained = _summaries(train) if valids else []
+    # Under one seed, two sets that make up their examples would make up the same ones.
+    trained = _summaries(train, seed=2 if ignores_index(train.data) else 0) if valids else []
     for valid in valids:
         seen = _summaries(valid)
-        yield from _random(valid, seen)
+        yield from _random(valid, seen, has_targets)
         yield from shared_origins(train, valid)
-        yield from _copies(train, trained, valid, seen)
+        if not _are_lookups(train, valid):
+            yield from _copies(train, trained, valid, seen)
         yield from _unseen_classes(trained, valid, seen)
 
 
@@ -130,21 +136,10 @@ def _unseen_classes(trained: Summaries, valid: Sample, seen: Summaries) -> Itera
             yield Finding("sorted-labels", f"all of {valid.name} is of the class {label}, {_CUT}")
 
 
-def _random(valid: Sample, seen: Summaries) -> Iterator[Finding]:
-    """Report validation data that changes with the seed. A collate_fn may: masking tokens there is the task itself."""
-    if valid.is_indexed:
-        keys = _spread(valid)[: min(len(seen), 64)]
-        again = valid.each(keys, digest, seed=1)
-        culprit = "dataset" if any(a != b for a, (b, *_) in zip(again, seen, strict=False)) else None
-        if culprit is None and arguments_of(valid.data).get("batch_transform") is not None:
-            is_at_fault = _varies(valid, keys) and not _varies(valid, keys, batch_transform=None)
-            culprit = "batch_transform" if is_at_fault else None
-    else:  # its order may be random, so two readings can be compared only if each covers all of it
-        first, second = ({each.digest for each in reading} for reading in (seen, _summaries(valid, seed=1)))
-        is_complete = len(seen) < valid.most
-        culprit = (
-            "data" if is_complete and len(first) == len(second) and len(first & second) < 0.9 * len(first) else None
-        )
+def _random(valid: Sample, seen: Summaries, has_targets: bool) -> Iterator[Finding]:
+    """Report validation data that is augmented. Drawing examples at random is not that, nor is a random task."""
+    find_culprit = _augmenter_of_indexed if valid.is_indexed else _augmenter_of_iterable
+    culprit = find_culprit(valid, seen, has_targets)
     if culprit:
         yield Finding(
             "valid-random",
@@ -153,8 +148,48 @@ def _random(valid: Sample, seen: Summaries) -> Iterator[Finding]:
         )
 
 
-def _varies(sample: Sample, keys: list[Any], **changes: Any) -> bool:
-    return len({digest(next(sample.read(keys, len(keys), seed=seed, **changes))) for seed in (0, 1)}) > 1
+def _augmenter_of_indexed(valid: Sample, seen: Summaries, has_targets: bool) -> str | None:
+    """A collate_fn is never to blame: masking tokens there is the task itself."""
+    keys = _spread(valid)[: min(len(seen), 64)]
+    again = valid.each(keys, digest, seed=1)
+    if any(now != before.digest for now, before in zip(again, seen, strict=False)):
+        is_meant = ignores_index(valid.data) or _is_task(valid, keys[:_COMPARED], has_targets)
+        return None if is_meant else "dataset"
+    if arguments_of(valid.data).get("batch_transform") is None:
+        return None
+    first, second = _read_twice(valid, keys)
+    if digest(first) == digest(second) or len(set(map(digest, _read_twice(valid, keys, batch_transform=None)))) > 1:
+        return None
+    return None if is_random_by_design(first, second, has_targets=has_targets) else "batch_transform"
+
+
+def _augmenter_of_iterable(valid: Sample, seen: Summaries, has_targets: bool) -> str | None:
+    """Its order may be random, so two readings can be compared only if each covers all of it."""
+    again = _summaries(valid, seed=1)
+    first, second = ({each.digest for each in reading} for reading in (seen, again))
+    is_complete = len(seen) < valid.most
+    if not (is_complete and len(first) == len(second) and len(first & second) < 0.9 * len(first)):
+        return None
+    has_other_labels = Counter(each.label for each in seen) != Counter(each.label for each in again)
+    is_plain_text = all(each.label is None and not each.values for each in seen)
+    return None if has_other_labels or is_plain_text or _is_task(valid, (), has_targets) else "data"
+
+
+def _is_task(valid: Sample, keys: Sequence[Any], has_targets: bool) -> bool:
+    readings = (valid.each(keys, lambda example: example, seed, most=_COMPARED) for seed in (0, 1))
+    return any(is_random_by_design(*pair, has_targets=has_targets) for pair in zip(*readings, strict=False))
+
+
+def _read_twice(sample: Sample, keys: list[Any], **changes: Any) -> list[Any]:
+    """One batch, under two seeds."""
+    return [next(sample.read(keys, len(keys), seed=seed, **changes))[0] for seed in (0, 1)]
+
+
+def _are_lookups(train: Sample, valid: Sample) -> bool:
+    """Whether the examples are only numbers, which each loader's collate_fn looks up in its own way."""
+    if not (train.is_indexed and valid.is_indexed) or train.data.collate_fn is valid.data.collate_fn:
+        return False
+    return all(valid.each(valid.drawn(_COMPARED), lambda example: isinstance(example, numbers.Integral)))
 
 
 def _copies(train: Sample, trained: Summaries, valid: Sample, seen: Summaries) -> Iterator[Finding]:

@@ -32,6 +32,7 @@ _MAX_STEPS = 200
 _MIN_STEPS_TO_FAIL = 50  # after fewer, a loss that has not fallen proves nothing
 _WARMUP_STEPS = 20
 _MIN_CHANGE = 1e-8  # as a share of the weights' norm. float32 hardly resolves less
+_MIN_DROP = 0.01  # as a share of the loss. Less hardly shows in three digits, and is no pass
 _TINY_BATCH = 8  # so few examples that even a linear model can fit them
 _SUBSET_BATCHES = 8
 _DIVERGED = 30  # times the first loss
@@ -86,7 +87,7 @@ class LossCurve:
         return math.isfinite(sum(self.losses)) and not self.ignores_input and (self.drop >= drop or fits_already)
 
     def __str__(self) -> str:
-        last = min(self.losses) if self.fits(0.05) and not self.diverges else self.losses[-1]
+        last = min(self.losses) if self.fits(_MIN_DROP) and not self.diverges else self.losses[-1]
         return f"the loss goes from {self.losses[0]:.3g} to {last:.3g} in {len(self.losses)} steps"
 
 
@@ -152,6 +153,8 @@ class LearningChecks:
         """Overfit one batch. If that fails, Adam on a tiny batch shows whether the model is at fault."""
         curve = self._overfit(None, self._batches[0], 0.75, self.seconds / 4)
         if curve.fits(0.5) and not curve.diverges:
+            if curve.drop < _MIN_DROP:
+                return Rung(BATCH, "unclear", f"{curve}. The model fits it already, so this says little of training")
             return Rung(BATCH, "pass", str(curve))
         tiny = self._tiny_batch()
         probes = []
@@ -177,6 +180,9 @@ class LearningChecks:
             direction = "high. Lower" if curve.diverges else "low. Raise"
             cause = f"{probe}, so the learning rate of {max(self._peak_rates):g} is likely too {direction} it"
             return self._failed(BATCH, f"on one batch {curve}. {cause}; `treadle find-lr` suggests one.")
+        if curve.drop < _MIN_DROP:
+            rate = f"the learning rate of {max(self._peak_rates):g}"
+            return Rung(BATCH, "unclear", f"{curve}, though {probe}. Unless it rises later, {rate} may be too low")
         return Rung(BATCH, "pass", f"{curve}, and {probe}")
 
     def _subset(self) -> Rung:
@@ -199,7 +205,9 @@ class LearningChecks:
         if not all(mean < losses[0] + _DIVERGED * max(abs(losses[0]), 1) for mean in means):
             detail = f"on {examples} examples the loss leaps from {losses[0]:.3g} to {np.max(means):.3g}"
             return self._failed(SUBSET, f"{detail}. Lower the learning rate, or set clip_norm.")
-        if means[-1] < means[0] - 0.02 * abs(means[0]):
+        # Dropout alone moves the loss, so a fall must also show under the first pass's random draws.
+        again = statistics.fmean(self._step(train_step, window, draw) for draw, window in enumerate(windows))
+        if means[-1] < means[0] - 0.02 * abs(means[0]) and again < means[0] - _MIN_DROP * abs(means[0]):
             return Rung(SUBSET, "pass", detail)
         causes = "a low learning rate, strong regularisation, noisy labels, or inputs and targets that do not match"
         return Rung(SUBSET, "unclear", f"{detail}. That points to {causes}")

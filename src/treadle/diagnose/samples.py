@@ -48,12 +48,17 @@ class Sample:
         order = {"sampler": keys, "batch_size": size, "batch_sampler": None, "shuffle": False, "drop_last": False}
         return self._limited(self._reader(**order | changes), seed)
 
-    def each(self, keys: Sequence[Any], function: Callable[[Any], Any], seed: int = 0) -> list[Any]:
+    def each(
+        self, keys: Sequence[Any], function: Callable[[Any], Any], seed: int = 0, most: int | None = None
+    ) -> list[Any]:
         """Apply `function` to the example of each key, or for data that has no keys, to its first examples."""
-        if not self.is_indexed:
-            return [function(example) for batch, count in self.batches(seed=seed) for example in rows_of(batch, count)]
-        batches = self.read(keys, 32, seed=seed, collate_fn=_uncollated, batch_transform=None)
-        return [function(example) for batch, count in batches for example in rows_of(batch, count)]
+        if self.is_indexed:
+            batches = self.read(keys, 32, seed=seed, collate_fn=_uncollated, batch_transform=None)
+        else:
+            batches = self.batches(seed=seed)
+        with contextlib.closing(batches):
+            examples = (example for batch, count in batches for example in rows_of(batch, count))
+            return list(map(function, itertools.islice(examples, most)))
 
     def drawn(self, count: int) -> list[Any]:
         """The keys of up to `count` examples, at random."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,8 +15,10 @@ from treadle.core.batch import leaves_of
 from treadle.core.errors import ConfigError
 from treadle.core.modules import eval_mode
 from treadle.data.fetching.fetcher import Counted
+from treadle.data.sources.windows import Batch
 from treadle.diagnose.samples import Sample
 from treadle.diagnose.trial import Trial
+from treadle.training.mistakes.counts import CountWatcher
 from treadle.training.mistakes.finding import Finding
 from treadle.training.mistakes.inspector import StepInspector, non_finite_field, non_finite_input
 from treadle.training.mistakes.loss_calls import LossCall, labels_out_of_range
@@ -72,6 +75,17 @@ def check_forward_passes(trial: Trial, train: Sample, valids: Sequence[Sample], 
             found(finding)
             if sample is train:
                 raise CannotStep
+
+
+def count_findings(trial: Trial, train: Sample) -> Iterator[Finding]:
+    """Watch the loss of some batches, as `fit` does, for a mean over tokens that lacks its count."""
+    watcher = CountWatcher(trial.forward(), trial.state.accumulate)
+    deadline = time.perf_counter() + train.seconds
+    for number, item in enumerate(() if watcher.is_done else train.batches()):
+        if finding := watcher.look(trial.run_forward(item)[0], Batch(*item).to(trial.device)):
+            yield finding
+        if watcher.is_done or (number >= _PASSES and time.perf_counter() > deadline):
+            return
 
 
 _DETACHED = (
