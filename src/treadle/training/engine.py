@@ -125,7 +125,7 @@ class Engine:
     def _forward(self, phase: PhaseState, run: RunState) -> ForwardPass:
         runs_first = phase is next(each for each in self.state.phases if each.every == 1)
         if run.position.step == 0 and runs_first and self.communicator.rank == 0:
-            return InspectFirstBatch(phase.forward, self.state, run.config, run.length)
+            return InspectFirstBatch(phase.forward, self.state, run.config, run.length, self.evaluator.forward)
         return phase.forward
 
     def _reducer(self, phase: PhaseState) -> GradientReducer:
