@@ -23,6 +23,7 @@ from treadle.data.readers.arguments import check_functions, check_on_error, chec
 from treadle.data.readers.indexed import IndexedReader, Reader
 from treadle.data.readers.iterable import IterableReader
 from treadle.data.readers.order import Order
+from treadle.data.readers.sizes import EarlierSizes
 from treadle.data.workers.manager import WorkerManager
 from treadle.data.workers.pinning import PinnedSlots
 from treadle.data.workers.pool import WorkerOptions
@@ -207,7 +208,7 @@ class Loader(Generic[T_co]):
         if not {"seed", "epoch", "batch"} <= set(state):
             raise ResumeError(f"this is no Loader's state_dict: it has the keys {list(state)}.")
         if "data" in state:
-            if set(state["data"]) != set(self._pipeline.reader.state_dict() or ()):
+            if set(state["data"]).isdisjoint(self._pipeline.reader.state_dict() or ()):
                 raise ResumeError("this state_dict is of a Loader on another kind of dataset.")
             self._pipeline.reader.load_state_dict(state["data"])
         self._pipeline = self._pipeline.keyed(self._pipeline.order.may_stay_keyed(state))
@@ -271,7 +272,15 @@ class Pipeline:
         return dataclasses.replace(self, order=dataclasses.replace(self.order, may_be_keyed=may_be_keyed))
 
     def read(
-        self, seed: int, epoch: int, start: int, *, ahead: int = 0, pin: bool = False, share: Share = ALL
+        self,
+        seed: int,
+        epoch: int,
+        start: int,
+        *,
+        ahead: int = 0,
+        pin: bool = False,
+        share: Share = ALL,
+        earlier: EarlierSizes = (),
     ) -> tuple[int | None, Batches]:
         """An epoch's length, if known, and its batches from number `start` on. Reading reseeds the global generators.
 
@@ -282,7 +291,7 @@ class Pipeline:
         with preserved_generators():
             self.fetcher.set_epoch(seed, epoch)  # here as well as in workers: the dataset's length may depend on it
         self.fetcher.refresh()
-        order = dataclasses.replace(self.order, share=share)
+        order = dataclasses.replace(self.order, share=share, earlier=earlier)
         length, batches = self.reader.read(order, self.manager, seed, epoch, start)
         if self.fetcher.skips_errors:
             batches = self.skips.counting(batches, self.fetcher.skipped, is_whole_epoch=start == 0)

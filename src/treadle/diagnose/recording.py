@@ -150,7 +150,7 @@ def record_run(spec: RunSpec) -> Recording:
         valid = {name: _FirstBatches(data) for name, data in valid.items()}
     elif valid is not None:
         valid = _FirstBatches(valid)
-    job = Job(job.trainer, train, valid, **job.options)
+    job.train, job.valid = train, valid  # on the job itself, which may be of a subclass with its own `fit`
 
     recorder = Recorder(job, spec)
     engine_of(job.trainer).observe(recorder, recorder.wrap)

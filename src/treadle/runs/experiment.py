@@ -86,8 +86,11 @@ def changes_between(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Chan
     return changes
 
 
-def refuse_unaccepted(changes: list[Change], accepted: Collection[str], run_dir: str) -> None:
-    """Raise a ResumeError unless each change is accepted, by its name or by any dotted part of it."""
+def refuse_unaccepted(changes: list[Change], accepted: Collection[str], run_dir: str, consequence: str = "") -> None:
+    """Raise a ResumeError unless each change is accepted, by its name or by any dotted part of it.
+
+    `consequence` is a sentence on what accepting the changes would do.
+    """
     refused = [
         change
         for change in changes
@@ -109,6 +112,8 @@ def refuse_unaccepted(changes: list[Change], accepted: Collection[str], run_dir:
         lines.append(
             f"To continue this one with the change, pass accept_changes={names} (--accept-changes {' '.join(names)})."
         )
+        if consequence:
+            lines.append(consequence)
     raise ResumeError("\n".join(lines))
 
 

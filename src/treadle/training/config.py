@@ -79,6 +79,8 @@ class FitConfig:
         self.best = best if self.valid else None
         self.monitor = (best and best.monitor) or f"{next(iter(self.valid), 'valid_')}loss"
         self.train = shard_source(self.train, communicator)
+        if self.run_dir is not None:
+            self.train.prepare_for_saves()
         self.valid = {prefix: shard_source(source, communicator) for prefix, source in self.valid.items()}
 
     def is_logged(self, window: WindowInfo) -> bool:

@@ -86,7 +86,8 @@ class RunLength:
         epochs = math.inf if budget.epochs is None else budget.epochs - position.epoch
         if self.source.length:
             steps_per_epoch = math.ceil(self.source.length / self.window_size)
-            steps_into_epoch = math.ceil(position.batch / self.window_size)
+            batches_left = (self.source.epoch_length or self.source.length) - position.batch
+            steps_into_epoch = steps_per_epoch - math.ceil(batches_left / self.window_size)
             steps = min(steps, epochs * steps_per_epoch - steps_into_epoch)
             epochs = math.ceil((steps + steps_into_epoch) / steps_per_epoch)
         elif budget.steps is not None and budget.epochs is not None:

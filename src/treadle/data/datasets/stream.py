@@ -14,7 +14,7 @@ from treadle.core.seeds import draw_seed, preserved_generators
 from treadle.data.fetching.fetcher import Fetcher
 from treadle.data.fingerprint import file_names, paths_among
 from treadle.data.readers.indexed import Reader
-from treadle.data.readers.lanes import Cursor, Lane, make_batch
+from treadle.data.readers.lanes import Cursor, Lane, Plan, make_batch
 from treadle.data.readers.stream import StreamReader
 from treadle.data.workers.child import WorkerInfo
 
@@ -80,7 +80,7 @@ class Stream(IterableDataset[Any]):
         fetcher = Fetcher(self, batched=False, collate_fn=lambda example: example)
         own_lanes = range(self.lanes)[info.id :: info.num_workers] if info else range(self.lanes)
         for cycle in itertools.count() if self.endless and own_lanes else range(1):
-            lanes = collections.deque(Lane(fetcher, (seed, 0, cycle), index, Cursor()) for index in own_lanes)
+            lanes = collections.deque(Lane(fetcher, (seed, 0, cycle), index, Cursor(), Plan()) for index in own_lanes)
             is_empty = True
             while lanes:
                 lane = lanes.popleft()

@@ -25,6 +25,7 @@ class Reader:
     keeps_position = False  # whether `state_dict` changes with each batch
     can_rewind = False  # whether `state_dict` is cheap enough to take before every step, and can always be loaded
     calls_dataset_iter = False  # whether the dataset's own `__iter__` decides which examples come
+    replay_remedy: str | None = None  # if it resumes by replaying the epoch: how to avoid that
 
     def read(self, order: Order, manager: WorkerManager, seed: int, epoch: int, start: int) -> Epoch:
         """An epoch's length, if known, and its batches from number `start` on."""

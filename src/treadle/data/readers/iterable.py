@@ -6,7 +6,7 @@ A dataset that shards itself gets an iterator in each worker, and their batches 
 import copy
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -17,9 +17,12 @@ from treadle.core.errors import note, warn
 from treadle.core.seeds import RngStream
 from treadle.data.fetching.fetcher import NO_EXAMPLE, Batches, Counted, Fetcher, wrap_error
 from treadle.data.fetching.resources import resources_of
-from treadle.data.protocol import has_state, is_hugging_face
+from treadle.data.hugging_face import is_shuffled_stream
+from treadle.data.protocol import has_state
 from treadle.data.readers.indexed import Epoch, Reader
 from treadle.data.readers.order import Order
+from treadle.data.readers.replay import Replay, remedy_for
+from treadle.data.readers.sizes import EarlierSizes, size_of_batch
 from treadle.data.workers.child import WorkerState
 from treadle.data.workers.manager import WorkerManager
 from treadle.data.workers.pickling import Unsendable, dumps
@@ -43,6 +46,7 @@ class EpochSpec(NamedTuple):
     batch_size: int
     drop_last: bool
     sends_state: bool = False  # whether the dataset's state comes back with each batch
+    earlier: Sequence[EarlierSizes] = ()  # for each iterator, if a resume has changed the batch size
 
 
 Positions = list[IteratorPosition]
@@ -53,7 +57,10 @@ class IterableReader(Reader):
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.keeps_position = has_state(dataset) and not _state_omits_buffer(dataset)
+        self.keeps_position = has_state(dataset) and not is_shuffled_stream(dataset)
+        self.replay_remedy = None if self.keeps_position else remedy_for(dataset)
+        self._replay = Replay("the IterableDataset", remedy_for(dataset))
+        self._earlier: Sequence[EarlierSizes] = ()
         self._positions: Positions = []
         self._is_resuming = self._reads_in_process = self._has_warned = False
         self._iterators_for = {0: 1, 1: 1}  # the number of iterators for each worker count, once it is known
@@ -62,16 +69,20 @@ class IterableReader(Reader):
         stored = [{"given": each.batches, "ended": each.ended, "state": each.state} for each in self._positions]
         if self.keeps_position and self._reads_in_process:
             stored[0]["state"] = self.dataset.state_dict()
-        return {"readers": stored}
+        sizes = {"sizes": self._earlier} if self._earlier else {}
+        return {"readers": stored, **sizes, **self._replay.state_dict()}
 
     def load_state_dict(self, state: Any) -> None:
         self._positions = [IteratorPosition(each["given"], each["ended"], each["state"]) for each in state["readers"]]
+        self._earlier = state.get("sizes", ())
+        self._replay.load_state_dict(state)
         self._is_resuming = True
         self._reads_in_process = False
 
     def read(self, order: Order, manager: WorkerManager, seed: int, epoch: int, start: int) -> Epoch:
         manager.fix_count_at_one("an IterableDataset's batches could depend on the count. Give a number for more")
-        spec = EpochSpec(seed, epoch, order.batch_size or 1, order.drop_last)
+        self._earlier = self._earlier if start else ()
+        spec = EpochSpec(seed, epoch, order.batch_size or 1, order.drop_last, earlier=self._earlier)
         return None, self._batches(manager, spec, *self._starting_point(start))
 
     def _starting_point(self, start: int) -> tuple[Positions, bool, int]:
@@ -92,15 +103,20 @@ class IterableReader(Reader):
         self, manager: WorkerManager, spec: EpochSpec, positions: Positions, must_load: bool, replay: int
     ) -> Batches:
         """The epoch without its first `replay` batches. If "auto" has to give up its worker, it replays up to there."""
+        self._replay.begin(replay)
         while True:
             made = 0
             try:
                 for item in self._interleave(manager, spec, list(map(copy.copy, positions)), must_load):
+                    if replay or not self.keeps_position:
+                        self._replay.see(made, item[0])
                     made += 1
                     if made > replay:
                         yield item
                     else:
                         manager.fetcher.skipped.clear()
+                if made < replay:
+                    self._replay.warn_of(f"it ended after {made} batches, and the run had read {replay}")
                 return
             except Unsendable as error:
                 manager.fall_back_to_no_workers(error)
@@ -222,10 +238,15 @@ class _BatchIterator:
         fetcher, spec = self.fetcher, self.spec
         item = None
         if not self.ended:
+            size = (
+                size_of_batch(self.number, spec.earlier[self.index], spec.batch_size)
+                if spec.earlier
+                else spec.batch_size
+            )
             with fetcher.seeded(spec.seed, spec.epoch, self.number, part=self.index):
-                examples = [*self.first, *itertools.islice(self._examples, spec.batch_size - len(self.first))]
+                examples = [*self.first, *itertools.islice(self._examples, size - len(self.first))]
                 self.first = []
-                self.ended = len(examples) < spec.batch_size
+                self.ended = len(examples) < size
                 fetcher.set_progress(NO_EXAMPLE)
                 if examples and not (self.ended and spec.drop_last):
                     first = self.number * spec.batch_size
@@ -245,12 +266,13 @@ class _BatchIterator:
             raise wrap_error(f"reading example {position} of the dataset", error) from error
 
 
-def _state_omits_buffer(dataset: Any) -> bool:
-    """Whether this is a shuffled Hugging Face stream, whose state leaves out the examples in its shuffle buffer."""
-    parts = [getattr(dataset, "_ex_iterable", None)] if is_hugging_face(dataset) else []
-    for part in parts:
-        parts += filter(None, [getattr(part, "ex_iterable", None), *getattr(part, "ex_iterables", ())])
-    return any(type(part).__name__.startswith("BufferShuffled") for part in parts)
+def with_earlier_size(state: dict[str, Any], batches: int, size: int) -> dict[str, Any]:
+    """An IterableReader's state, which also says that the epoch's batches before number `batches` had `size`."""
+    given = [each["given"] for each in state["readers"]]
+    while sum(given) > batches:  # loading failed in the middle of a step, whose batches are made again
+        given[max(reversed(range(len(given))), key=given.__getitem__)] -= 1
+    earlier = state.get("sizes") or [()] * len(given)
+    return state | {"sizes": [[*sizes, (until, size)] for sizes, until in zip(earlier, given, strict=True)]}
 
 
 def _open_iterator(worker_state: WorkerState, spec: EpochSpec, index: int, position: IteratorPosition) -> None:

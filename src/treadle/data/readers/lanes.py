@@ -43,19 +43,37 @@ class Cursor(NamedTuple):
     after: tuple[int, int] = (0, 0)  # the turn and the offset at which the next block starts
 
 
+class Plan(NamedTuple):
+    """How an epoch reads its shards, if a resume has changed them. Otherwise both follow from the seed."""
+
+    lanes: Sequence[Sequence[int | None]] = ()  # each lane's shards in this cycle, with None for one that is gone
+    numbers: Sequence[int] = ()  # by which each shard's draws are seeded, in place of its index
+
+
+def shards_by_lane(shards: int, lanes: int, shuffle: bool, key: CycleKey) -> list[list[int]]:
+    seed, epoch, cycle = key
+    order = _order(shards, shuffle, derive(seed, RngStream.SHARD, epoch, cycle)[0])
+    return [order[lane::lanes] for lane in range(lanes)]
+
+
+def _order(size: int, shuffle: bool, seed: int) -> list[int]:
+    return numpy_generator(seed).permutation(size).tolist() if shuffle and size > 1 else list(range(size))
+
+
 class Lane:
     """Some of a Stream's shards, read in sequence through one shuffle buffer."""
 
-    def __init__(self, fetcher: Fetcher, key: CycleKey, index: int, cursor: Cursor) -> None:
+    def __init__(self, fetcher: Fetcher, key: CycleKey, index: int, cursor: Cursor, plan: Plan) -> None:
         self.fetcher, self.key, self.cursor = fetcher, key, cursor
         self.stream = fetcher.dataset
         seed, self._epoch, cycle = key
         self._seed = derive(seed, RngStream.SHARD, self._epoch, cycle, 1 + index)[0]
-        order = self._order(len(self.stream.shards), derive(seed, RngStream.SHARD, self._epoch, cycle)[0])
-        self._shards = order[index :: self.stream.lanes]
+        self._plan = plan
+        lanes = plan.lanes or shards_by_lane(len(self.stream.shards), self.stream.lanes, self.stream.shuffle, key)
+        self._shards: Sequence[int | None] = lanes[index]
         self._turns = {shard: turn for turn, shard in enumerate(self._shards)}
         self._ahead: collections.deque[Record] = collections.deque()  # read, but not yet in a block
-        self._block: list[Record] = []  # the rest of the current block, in reverse
+        self._block: list[Record | None] = []  # the rest of the current block, in reverse. None is of a shard now gone
         self._seek()
 
     def take(self, count: int) -> list[Record]:
@@ -63,7 +81,7 @@ class Lane:
         taken: list[Record] = []
         while len(taken) < count and (self._block or self._open_block(count)):
             more = min(count - len(taken), len(self._block))
-            taken += [self._block.pop() for _ in range(more)]
+            taken += filter(None, [self._block.pop() for _ in range(more)])
             self.cursor = self.cursor._replace(taken=self.cursor.taken + more)
         if self.stream.shuffle:  # read the next block as this one empties, so that no batch waits for all of it
             self._fill(self.cursor.taken)
@@ -92,7 +110,8 @@ class Lane:
         places = [(turn, offset) for turn, first, count in cursor.spans for offset in range(first, first + count)]
         left: dict[Any, Any] = {places[k]: None for k in self._block_order(len(places))[cursor.taken :]}
         turns = sorted({turn for turn, _ in left} | set(range(cursor.after[0], len(self._shards))))
-        self._chunks = (chunk for k in turns for chunk in read_chunks(self.fetcher, self.key, self._shards[k]))
+        shards = [shard for turn in turns if (shard := self._shards[turn]) is not None]
+        self._chunks = (chunk for shard in shards for chunk in read_chunks(self.fetcher, self.key, shard, self._plan))
         if not cursor.blocks:
             return
         while self._fill(1) and (place := self._place(self._ahead[0])) < cursor.after:
@@ -100,11 +119,13 @@ class Lane:
             if place in left:
                 left[place] = record
         missing = [place for place, record in left.items() if record is None]
-        if cursor.after[0] < len(self._shards) and not (self._ahead and self._place(self._ahead[0]) == cursor.after):
+        may_be_new_shard = bool(self._plan.lanes) and cursor.after[1] == 0  # which may be empty
+        expects_more = cursor.after[0] < len(self._shards) and not may_be_new_shard
+        if expects_more and not (self._ahead and self._place(self._ahead[0]) == cursor.after):
             missing.append(cursor.after)
-        if missing:
-            turn, offset = missing[0]
-            raise shard_changed(self.stream.shards[self._shards[turn]], offset)
+        for turn, offset in missing:
+            if (shard := self._shards[turn]) is not None:
+                raise shard_changed(self.stream.shards[shard], offset)
         self._block = list(reversed(left.values()))
 
     def _fill(self, count: int) -> bool:
@@ -117,18 +138,15 @@ class Lane:
         return self._turns[record.shard], record.offset
 
     def _block_order(self, size: int) -> list[int]:
-        return self._order(size, derive(self._seed, RngStream.ORDER, self.cursor.blocks)[0])
-
-    def _order(self, size: int, seed: int) -> list[int]:
-        is_shuffled = self.stream.shuffle and size > 1
-        return numpy_generator(seed).permutation(size).tolist() if is_shuffled else list(range(size))
+        return _order(size, self.stream.shuffle, derive(self._seed, RngStream.ORDER, self.cursor.blocks)[0])
 
 
-def read_chunks(fetcher: Fetcher, key: CycleKey, shard: int) -> Iterator[list[Record]]:
+def read_chunks(fetcher: Fetcher, key: CycleKey, shard: int, plan: Plan) -> Iterator[list[Record]]:
     """A shard's records, a few at a time. This reseeds the global generators, and does not restore them."""
     stream = fetcher.dataset
     seed, epoch, cycle = key
-    seed = derive(seed, RngStream.SHARD, epoch, cycle, 2**32 + shard)[0]
+    number = plan.numbers[shard] if plan.numbers else shard
+    seed = derive(seed, RngStream.SHARD, epoch, cycle, 2**32 + number)[0]
     values = None
     for first in itertools.count(0, _CHUNK):
         chunk: list[Record] = []

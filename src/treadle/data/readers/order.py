@@ -16,6 +16,7 @@ from treadle.data.fetching.fetcher import Indices, keys_of
 from treadle.data.fetching.resources import restoring
 from treadle.data.protocol import MOST_LISTED, length_of
 from treadle.data.readers.permutation import KeyedPermutation
+from treadle.data.readers.sizes import EarlierSizes, ResizedBatches, examples_before
 from treadle.data.samplers import Weighted, draw_weighted
 from treadle.distributed.communicator import ALL, Share
 
@@ -34,6 +35,7 @@ class Order:
     sampler: Any
     batch_sampler: Any
     share: Share = ALL  # the batches that this rank loads
+    earlier: EarlierSizes = ()  # of this epoch's first batches, if a resume has changed the batch size
     may_be_keyed: bool = True  # False while continuing a saved run that listed its indices, however many
 
     @property
@@ -67,22 +69,25 @@ class Order:
     def batches(self, seed: int, epoch: int, start: int = 0) -> tuple[int | None, Iterator[Indices]]:
         """The number of batches in an epoch, if it is known, and the indices of each from batch `start` on."""
         if self.batch_sampler is not None:
-            batches, rest = _listed(self.batch_sampler, seed, epoch, list)
+            sampler = ResizedBatches(self.batch_sampler, lambda: self.earlier) if self.earlier else self.batch_sampler
+            batches, rest = _listed(sampler, seed, epoch, list)
             self.share.confirm(batches[:_COMPARED])
             if rest is not None:
                 return None, itertools.islice(itertools.chain(batches, rest), start, None)
             return len(batches), iter(batches[start:])
+        first = examples_before(start, self.earlier, self.batch_size or 1)
         if self.sampler is None:
             indices = self._rows(seed, epoch)
         else:
             indices, rest = _listed(self.sampler, seed, epoch)
             self.share.confirm(indices[:_COMPARED])
             if rest is not None:
-                return None, itertools.islice(self._batched(itertools.chain(indices, rest)), start, None)
-        count, size = self._batches_in(len(indices)), self.batch_size
+                return None, self._batched(itertools.islice(itertools.chain(indices, rest), first, None))
+        count = start + self._batches_in(len(indices) - first)
+        size = self.batch_size
         if size is None:
             return count, map(int, indices[start:]) if type(indices) is np.ndarray else iter(indices[start:])
-        batches = (indices[k * size : (k + 1) * size] for k in range(start, count))
+        batches = (indices[first + k * size : first + (k + 1) * size] for k in range(count - start))
         if type(indices) is range:
             return count, (np.arange(rows.start, rows.stop, dtype=np.int64) for rows in batches)
         if type(indices) is KeyedPermutation:

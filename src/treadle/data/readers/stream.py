@@ -6,7 +6,7 @@ import functools
 import itertools
 import pickle
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from torch.utils.data import get_worker_info
 
@@ -18,6 +18,7 @@ from treadle.data.readers.lanes import (
     CycleKey,
     Lane,
     PendingBatch,
+    Plan,
     Record,
     describe_progress,
     make_batch,
@@ -49,6 +50,18 @@ class StreamPosition:
     cycle: int = 0
     leftovers: list[RecordId] = field(default_factory=list)  # records from the ends of lanes, too few for a batch
     batches: int = 0
+    plan: Plan = field(default_factory=Plan)
+
+    def state_dict(self) -> dict[str, Any]:
+        cursors = [each and (each.batches, each.blocks, each.spans, each.taken, each.after) for each in self.cursors]
+        state = {"cursors": cursors, "lap": self.cycle, "loose": list(self.leftovers), "given": self.batches}
+        return state | {"plan": tuple(self.plan)} if self.plan.numbers else state
+
+    @classmethod
+    def loaded(cls, state: Any) -> Self:
+        cursors = [each and Cursor(*each)._replace(after=tuple(each[-1])) for each in state["cursors"]]
+        leftovers = [(*each,) for each in state["loose"]]
+        return cls(cursors, state["lap"], leftovers, state["given"], Plan(*state.get("plan", ())))
 
 
 class StreamReader(Reader):
@@ -59,18 +72,16 @@ class StreamReader(Reader):
         self._is_resuming = self._has_noted = False
 
     def state_dict(self) -> dict[str, Any]:
-        at = self._position
-        cursors = [each and (each.batches, each.blocks, each.spans, each.taken, each.after) for each in at.cursors]
-        return {"cursors": cursors, "lap": at.cycle, "loose": list(at.leftovers), "given": at.batches}
+        return self._position.state_dict()
 
     def load_state_dict(self, state: Any) -> None:
-        cursors = [each and Cursor(*each)._replace(after=tuple(each[-1])) for each in state["cursors"]]
-        self._position = StreamPosition(cursors, state["lap"], [(*each,) for each in state["loose"]], state["given"])
+        self._position = StreamPosition.loaded(state)
         self._is_resuming = True
 
     def read(self, order: Order, manager: WorkerManager, seed: int, epoch: int, start: int) -> Epoch:
         lanes = order.dataset.lanes
-        is_at_start = start > 0 and self._position.batches == start and len(self._position.cursors) == lanes
+        lanes_fit = len(self._position.cursors) == lanes or bool(self._position.plan.lanes)
+        is_at_start = start > 0 and self._position.batches == start and lanes_fit
         if not (self._is_resuming and is_at_start):
             self._position = StreamPosition([Cursor()] * lanes)
         self._is_resuming = False
@@ -132,6 +143,7 @@ class _Epoch:
                 return
             position.cycle += 1
             position.cursors = [Cursor()] * self.stream.lanes
+            position.plan = position.plan._replace(lanes=())
             self.cycle_has_records = False
             self.open_lanes.clear()
             for lane in range(self.stream.lanes):  # the new cycle first completes the last one's partial batch
@@ -166,8 +178,8 @@ class _Epoch:
                 yield item
 
     def _send(self, pool: Pool, lane: int, count: int, want: Want) -> None:
-        cursor = None if lane in self.open_lanes else self.position.cursors[lane]
-        pool[lane].send(self.describe, _take, (self.seed, self.epoch, self.position.cycle), lane, cursor, count, want)
+        start = None if lane in self.open_lanes else (self.position.cursors[lane], self.position.plan)
+        pool[lane].send(self.describe, _take, (self.seed, self.epoch, self.position.cycle), lane, start, count, want)
         self.open_lanes.add(lane)
 
     def _receive(self, pool: Pool, lane: int, count: int) -> Counted | None:
@@ -188,7 +200,8 @@ class _Epoch:
         item = NOTHING
         if self.order.share.has(self.position.batches):
             records = {each: self.leftover_records.get(each) for each in leftovers[: self.batch_size]}
-            pool[0].send(self.describe, _leftover_batch, self.seed, self.epoch, self.position.batches, records)
+            number, plan = self.position.batches, self.position.plan
+            pool[0].send(self.describe, _leftover_batch, self.seed, self.epoch, number, records, plan)
             item = pool[0].receive()
         for each in leftovers[: self.batch_size]:
             self.leftover_records.pop(each, None)
@@ -196,11 +209,13 @@ class _Epoch:
         return item
 
 
-def _take(worker: WorkerState, key: CycleKey, index: int, cursor: Cursor | None, count: int, want: Want) -> Any:
+def _take(
+    worker: WorkerState, key: CycleKey, index: int, start: tuple[Cursor, Plan] | None, count: int, want: Want
+) -> Any:
     """Read `count` records of a lane. Returns a batch of them or None, any that made no batch, and the new cursor."""
     worker.fetcher.set_epoch(*key[:2])
-    if cursor is not None:
-        worker.iterators[index] = Lane(worker.fetcher, key, index, cursor)
+    if start is not None:
+        worker.iterators[index] = Lane(worker.fetcher, key, index, *start)
     lane = worker.iterators[index]
     records = lane.take(count)
     if want is not Want.RECORDS and len(records) == count:
@@ -220,10 +235,12 @@ def _can_be_sent(records: list[Record]) -> bool:
     return True
 
 
-def _leftover_batch(worker: WorkerState, seed: int, epoch: int, number: int, records: dict[RecordId, Any]) -> Counted:
+def _leftover_batch(
+    worker: WorkerState, seed: int, epoch: int, number: int, records: dict[RecordId, Any], plan: Plan
+) -> Counted:
     """Make a batch of leftover records. Those that are None could not be saved or sent, and are read again."""
     for cycle, shard in {record_id[:2] for record_id, record in records.items() if record is None}:
-        found = itertools.chain.from_iterable(read_chunks(worker.fetcher, (seed, epoch, cycle), shard))
+        found = itertools.chain.from_iterable(read_chunks(worker.fetcher, (seed, epoch, cycle), shard, plan))
         records |= {record[:3]: record for record in found if record[:3] in records}
     for (_, shard, offset), record in records.items():
         if record is None:

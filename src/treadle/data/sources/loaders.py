@@ -4,15 +4,22 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import BatchSampler, default_collate
+from torch.utils.data import BatchSampler, IterableDataset, default_collate
 
 from treadle.core.batch import count_examples
+from treadle.core.digests import digest
+from treadle.core.torch_compat import copy_data_loader
+from treadle.data.datasets.stream import is_stream
 from treadle.data.encoding import Encoding, encoding_of
 from treadle.data.fetching.fetcher import Batches, Counted
-from treadle.data.fingerprint import fingerprint, sampler_fingerprint
+from treadle.data.fingerprint import fingerprint, paths_among, sampler_fingerprint
+from treadle.data.hugging_face import stream_fingerprint
 from treadle.data.loader import Loader, counted_epoch, pipeline_of, why_no_batches
 from treadle.data.protocol import length_of
+from treadle.data.readers.changed_shards import shard_names
 from treadle.data.readers.order import samplers_of
+from treadle.data.readers.replay import remedy_for
+from treadle.data.readers.sizes import ResizedBatches, examples_before
 from treadle.data.sources.counting import with_sizes
 from treadle.data.sources.source import BatchSource
 from treadle.distributed.communicator import ALL, Share
@@ -29,6 +36,16 @@ class _DatasetSource(BatchSource):
     def encoding(self) -> Encoding | None:
         return encoding_of(self.data.dataset)
 
+    @property
+    def epoch_length(self) -> int | None:
+        if not self._earlier or self.length is None:
+            return self.length
+        batching = self.data if self.data.batch_sampler is None else self.data.batch_sampler
+        examples = length_of(batching.sampler) or len(self.data.dataset)
+        done = self._earlier[-1][0]
+        batches, rest = divmod(examples - examples_before(done, self._earlier, 1), batching.batch_size)
+        return int(done + batches + (1 if rest and not batching.drop_last else 0))
+
     def why_empty(self) -> str:
         return why_no_batches(self.data, self.name)
 
@@ -37,6 +54,13 @@ class DataLoaderSource(_DatasetSource):
     """A DataLoader, which resumes as any iterable does."""
 
     _latest_size: int | None = None  # of the batch that was read last, if the DataLoader knew it
+    @property
+    def replay_remedy(self) -> str | None:
+        if self._stateful is not None:
+            return None
+        if is_stream(self.data.dataset) or not isinstance(self.data.dataset, IterableDataset):
+            return "use treadle.Loader, which jumps straight there"
+        return remedy_for(self.data.dataset)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -45,7 +69,18 @@ class DataLoaderSource(_DatasetSource):
             "drop_last": self.data.drop_last,
             "order": ", ".join(map(sampler_fingerprint, self.samplers)),
             **fingerprint(self.data.dataset),
+            **stream_fingerprint(self.data.dataset),
         }
+
+    def _iterable(self) -> Any:
+        return self._loader
+
+    @functools.cached_property
+    def _loader(self) -> Any:
+        """The DataLoader, or a copy that can change its batch size. It is made once: its workers may be persistent."""
+        if not self._earlier:
+            return self.data
+        return copy_data_loader(self.data, batch_sampler=ResizedBatches(self.data.batch_sampler, lambda: self._earlier))
 
     def _examples_in_even_batches(self) -> int | None:
         """The examples in an epoch, if the DataLoader's arguments settle the size of each batch."""
@@ -65,7 +100,8 @@ class DataLoaderSource(_DatasetSource):
         """Count from the DataLoader's arguments, or as it loads, and only failing that from the batch's contents."""
         sampler = self.data.batch_sampler
         if (total := self._examples_in_even_batches()) is not None:
-            return lambda number, _: min(sampler.batch_size, total - number * sampler.batch_size)
+            earlier, size = self._earlier, sampler.batch_size
+            return lambda number, _: min(size, total - examples_before(number, earlier, size))
         return lambda _, batch: self._latest_size or self._count_contents(batch)
 
     def _count_contents(self, batch: Any) -> int:
@@ -82,10 +118,20 @@ class LoaderSource(_DatasetSource):
         self._stateful = None if self._reader.state_dict() is None else self._reader
         self._generators = []  # the Loader seeds its samplers' generators for each epoch
         self._may_be_keyed = True
+        self._of_stream: dict[str, Any] = {}
 
     @property
     def survives_failure(self) -> bool:
         return self._reader.can_rewind or not self._reader.keeps_position
+
+    @property
+    def replay_remedy(self) -> str | None:
+        return self._reader.replay_remedy
+
+    def prepare_for_saves(self) -> None:
+        """Save a Stream's shards by name, for a resume to tell which are new. A reader checks its own replay."""
+        if is_stream(stream := self.data.dataset):
+            self._of_stream = {"stream": {"shards": shard_names(stream.shards), "shuffle": stream.shuffle}}
 
     def seed_or(self, default: int) -> int:
         return int(self.data.seed)
@@ -101,7 +147,8 @@ class LoaderSource(_DatasetSource):
             raise
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | (pipeline_of(self.data).order.state_dict() if self._may_be_keyed else {})
+        of_order = pipeline_of(self.data).order.state_dict() if self._may_be_keyed else {}
+        return super().state_dict() | of_order | self._of_stream
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
@@ -120,16 +167,25 @@ class LoaderSource(_DatasetSource):
             "seed": self.data.seed if pipeline.seed_is_given else None,
             "order": ", ".join(map(sampler_fingerprint, self.samplers)) or None,
             **fingerprint(self.data.dataset),
+            **stream_fingerprint(self.data.dataset),
+            **self._shards_that_are_no_paths(),
         }
+
+    def _shards_that_are_no_paths(self) -> dict[str, str]:
+        """A Stream's own fingerprint only counts these."""
+        stream = self.data.dataset
+        if not is_stream(stream) or paths_among(stream.shards):
+            return {}
+        return {"shards.listed": digest(shard_names(stream.shards)[1:]).hex()}
 
     def _read(self, seed: int, epoch: int, start: int, ahead: int, pin: bool) -> Batches:
         state, self._loaded_state = self._loaded_state, None
         if state is not None and "own" in state:
             self._reader.load_state_dict(state["own"])
-        length, batches = (
-            pipeline_of(self.data)
-            .keyed(self._may_be_keyed)
-            .read(seed, epoch, start, ahead=ahead, pin=pin, share=self.share)
+        pipeline = pipeline_of(self.data).keyed(self._may_be_keyed)
+        length, batches = pipeline.read(
+            seed, epoch, start, ahead=ahead, pin=pin, share=self.share, earlier=self._earlier
         )
-        self.length = self.length if length is None else length
+        if length is not None and not self._earlier:
+            self.length = length
         return batches

@@ -73,8 +73,11 @@ class ShardedDataLoaderSource(DataLoaderSource):
     def _sharded(self) -> tuple[DataLoader[Any], "_ShardedSampler"]:
         """A copy of the DataLoader, and its sampler. It is made once, because its workers may be persistent."""
         name = "sampler" if self.data.batch_sampler is None else "batch_sampler"
-        sampler = _ShardedSampler(getattr(self.data, name), self.share)
+        sampler = _ShardedSampler(getattr(self._loader, name), self.share)
         return copy_data_loader(self.data, **{name: sampler}), sampler
+
+    def _iterable(self) -> Any:
+        return self._sharded[0]
 
     def _replay(self, seed: int, epoch: int, first: int, start: int) -> Batches:
         loader, sampler = self._sharded
@@ -82,6 +85,8 @@ class ShardedDataLoaderSource(DataLoaderSource):
         count_batch = self._batch_counter()
         next_number = start
         for number, batch in zip(itertools.count(self.share.rank, self.share.count), self._iterate(loader)):
+            if self._replay_check is not None:
+                self._replay_check.see(number, batch)
             if number >= start:
                 yield from itertools.repeat(NOTHING, number - next_number)
                 yield batch, count_batch(number, batch)
@@ -140,6 +145,17 @@ class ShardedIterableSource(BatchSource):
     @property
     def encoding(self) -> Encoding | None:
         return self.inner.encoding
+
+    @property
+    def epoch_length(self) -> int | None:
+        return None if self.length is None else self.inner.epoch_length
+
+    @property
+    def replay_remedy(self) -> str | None:
+        return self.inner.replay_remedy
+
+    def prepare_for_saves(self) -> None:
+        self.inner.prepare_for_saves()
 
     def seed_or(self, default: int) -> int:
         return self.inner.seed_or(default)

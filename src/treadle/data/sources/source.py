@@ -15,9 +15,12 @@ from treadle.data.encoding import Encoding
 from treadle.data.fetching.fetcher import Batches, Counted
 from treadle.data.fetching.resources import restoring
 from treadle.data.fingerprint import fingerprint
+from treadle.data.hugging_face import is_shuffled_stream, stream_fingerprint
 from treadle.data.loader import WRAPPED_EPOCH
 from treadle.data.protocol import has_state, length_of
 from treadle.data.readers.order import generators_of
+from treadle.data.readers.replay import Replay, remedy_for
+from treadle.data.readers.sizes import EarlierSizes
 from treadle.distributed.communicator import ALL, Share
 
 PER_RANK = "ranks"  # the key of a state in which each rank has a position of its own
@@ -40,7 +43,11 @@ class BatchSource:
         self._batches: Batches | None = None
         self._peeked: list[Counted] = []
         self._taken = 0
-        self._stateful = data if has_state(data) else None  # the object that keeps the position, if there is one
+        self._expected_end: int | None = None  # the open epoch's length
+        self._earlier: EarlierSizes = ()  # of this epoch's first batches, if a resume has changed the batch size
+        self._replay_check: Replay | None = None
+        keeps_position = has_state(data) and not is_shuffled_stream(data)
+        self._stateful = data if keeps_position else None  # the object that keeps the position, if there is one
         self._generators = generators_of(data, *self.samplers)
         self._generator_states: list[torch.Tensor] = []  # at the start of the open epoch
 
@@ -63,6 +70,22 @@ class BatchSource:
         """The dataset's classes and features, if they are known."""
         return None
 
+    @property
+    def epoch_length(self) -> int | None:
+        """The batches in the present epoch. This differs from `length` if its batch size was changed midway."""
+        return self.length
+
+    @property
+    def replay_remedy(self) -> str | None:
+        """How to resume without replaying the epoch. None if there is no replay, or it costs nothing."""
+        is_replayed = self._stateful is None and not isinstance(self.data, list | tuple)
+        return remedy_for(self.data) if is_replayed else None
+
+    def prepare_for_saves(self) -> None:
+        """Keep from now on what a resume needs to check its replay. A run that is never saved is spared that."""
+        if (remedy := self.replay_remedy) is not None:
+            self._replay_check = Replay(self.name, remedy)
+
     def seed_or(self, default: int) -> int:
         """The data's own seed if it has one, or else `default`."""
         return default
@@ -71,7 +94,12 @@ class BatchSource:
         """Start reading at batch `start` of an epoch. `ahead` and `pin` ask a Loader's workers to prefetch and pin."""
         self.close()
         self._taken = start
+        if not start:
+            self._earlier = ()
+        if self._replay_check is not None:
+            self._replay_check.begin(start)
         self._batches = self._read(seed, epoch, start, ahead, pin)
+        self._expected_end = self.epoch_length
 
     def take(self, count: int) -> tuple[list[Counted], bool]:
         """Up to `count` batches, and whether the epoch is known to have ended.
@@ -84,12 +112,13 @@ class BatchSource:
         window += itertools.islice(self._batches, count - len(window))
         self._taken += len(window)
         ended = len(window) < count
-        if not ended and self._taken == self.length:  # the length may be wrong, so look for one more
+        if not ended and self._taken == self._expected_end:  # the length may be wrong, so look for one more
             self._state_before_peek = None if self._stateful is None else self._stateful.state_dict()
             self._peeked = list(itertools.islice(self._batches, 1))
             ended = not self._peeked
         if ended:
             self.close()
+            self._earlier = ()
             if self._taken == 0 and not self.may_be_empty:
                 raise DataError(self.why_empty())
         return window, ended
@@ -117,7 +146,7 @@ class BatchSource:
 
     def describe(self) -> dict[str, Any]:
         """The facts about the data that must not change when a run is resumed."""
-        return {"loader": "iterable", **fingerprint(self.data)}
+        return {"loader": "iterable", **fingerprint(self.data), **stream_fingerprint(self.data)}
 
     def why_empty(self) -> str:
         """The error message for an epoch without batches."""
@@ -133,14 +162,26 @@ class BatchSource:
             return dict(self._loaded_state)
         # A replay starts at the beginning of the epoch, so it needs the samplers' generators as they were then.
         states = self._generator_states if self.is_open else [each.get_state() for each in self._generators]
-        if self._stateful is None:
-            return {"generators": states}
-        return {"generators": states, "own": self._state_before_peek if self._peeked else self._stateful.state_dict()}
+        state: dict[str, Any] = {"generators": states}
+        if self._stateful is not None:
+            state["own"] = self._state_before_peek if self._peeked else self._stateful.state_dict()
+        if self._earlier:
+            state["sizes"] = self._earlier
+        if self._replay_check is not None:
+            state |= self._replay_check.state_dict()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if PER_RANK in state:
             raise rank_count_changed(self.name)
         self._loaded_state = state
+        self._earlier = state.get("sizes", ())
+        if self._replay_check is not None:
+            self._replay_check.load_state_dict(state)
+
+    def _iterable(self) -> Any:
+        """What is iterated for an epoch."""
+        return self.data
 
     def _iterate(self, data: Iterable[Any]) -> Iterator[Any]:
         """Start a pass over the data, or over a copy of it."""
@@ -172,7 +213,7 @@ class BatchSource:
         count_batch = self._batch_counter()
         scope = contextvars.copy_context()
         scope.run(WRAPPED_EPOCH.set, epoch if self._stateful is None else None)
-        batches = scope.run(self._iterate, self.data)
+        batches = scope.run(self._iterate, self._iterable())
         for number in itertools.count(first):
             reseed(seed, RngStream.LOAD, epoch, number)
             try:
@@ -184,6 +225,8 @@ class BatchSource:
                         "this epoch. Pass the data from its beginning, as when the run started."
                     ) from None
                 return
+            if self._replay_check is not None:
+                self._replay_check.see(number, batch)
             if number >= start:
                 yield batch, count_batch(number, batch)
 
@@ -193,12 +236,14 @@ class BatchSource:
         if state is None:
             return 0
         if getattr(self.data, "persistent_workers", False) and epoch > 0 and "own" not in state:
-            iter(self.data)  # a DataLoader's first pass draws differently from its later ones
+            iter(self._iterable())  # a DataLoader's first pass draws differently from its later ones
             warn(
                 "inexact-resume",
                 f"{self.name} is a DataLoader with persistent workers, whose random state is not saved. The "
                 "order resumes, but random augmentation will differ. treadle.Loader resumes exactly.",
             )
+            if self._replay_check is not None:  # it would only say so again
+                self._replay_check.load_state_dict({})
         for generator, saved in zip(self._generators, state.get("generators", ()), strict=False):
             generator.set_state(saved)
         if self._stateful is None or "own" not in state:

@@ -140,8 +140,9 @@ class Checkpointer:
         else:
             if not seed_is_declared:
                 self._signature["seed"] = checkpoint["experiment"]["seed"]
+            saved_batch = checkpoint["position"]["batch"]
             changes = resume(run, self._signature, checkpoint)
-            progress.say(resume_line(run, changes, checkpoint["environment"], self._environment))
+            progress.say(resume_line(run, changes, saved_batch, checkpoint["environment"], self._environment))
             self._saved_at = None if changes and not run.is_over else self._place()
             if run.is_over:  # nothing will be trained, so the signature stays that of what made the run
                 self._signature = checkpoint["experiment"]

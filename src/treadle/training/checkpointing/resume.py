@@ -10,7 +10,8 @@ from typing import Any
 from treadle.core.errors import ResumeError
 from treadle.core.modules import bare_state
 from treadle.runs.experiment import Change, changes_between, refuse_unaccepted
-from treadle.training.checkpointing.run_state import RunState
+from treadle.training.checkpointing.data_position import data_after_changes
+from treadle.training.checkpointing.run_state import EPOCH_RESTARTS, RunState
 from treadle.training.checkpointing.signature import Signature, prefix_of, setting_name
 from treadle.training.mistakes.rates import check_schedule_length, overrun
 from treadle.training.step.optimizers import group_names, unpruned
@@ -24,7 +25,10 @@ def resume(run: RunState, signature: Signature, checkpoint: dict[str, Any]) -> l
     if checkpoint["best"] is None or checkpoint["best"]["best"] is None:  # nothing depends on the rule yet
         changes = [change for change in changes if change.name != "best"]
     changes += _changed_rates(run, checkpoint, changes)
-    refuse_unaccepted(changes, run.config.accept_changes, str(run.config.run_dir))
+    data_entries = data_after_changes(run, checkpoint, changes)
+    restarts = "position" in data_entries and checkpoint["position"]["batch"] > 0
+    refuse_unaccepted(changes, run.config.accept_changes, str(run.config.run_dir), EPOCH_RESTARTS if restarts else "")
+    checkpoint |= data_entries
     _refuse_other_groups(run, checkpoint)
     changed = {change.name for change in changes}
     phases = list(zip(run.state.phases, checkpoint["updates"], strict=True))
@@ -102,11 +106,6 @@ def _refuse_other_groups(run: RunState, checkpoint: Mapping[str, Any]) -> None:
 def _forget_outdated(run: RunState, checkpoint: dict[str, Any], changed: set[str]) -> None:
     """Take out of a checkpoint what the accepted changes have made meaningless."""
     sections = {name.partition(".")[0] for name in changed}
-    if changed & {"seed", "train.seed"}:
-        checkpoint["seeds"] = None
-    if sections & {"seed", "train"}:  # the position in the epoch meant other batches
-        checkpoint["position"]["batch"] = 0
-        checkpoint["data"] = None
     if "trainable" in sections:
         checkpoint["frozen"] = None
     if "loss" in sections and "loss_fn" in run.state.modules:  # its buffers are among its settings

@@ -18,6 +18,8 @@ from treadle.training.state import TrainState
 from treadle.training.step.meter import Meter
 from treadle.training.step.nonfinite import NonFiniteGuard
 
+EPOCH_RESTARTS = "The position in the training data does not carry over, so the epoch restarts."
+
 
 class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
@@ -128,8 +130,10 @@ def summary_of(run: RunState) -> dict[str, Any]:
     }
 
 
-def resume_line(run: RunState, changes: list[Change], saved_on: Mapping[str, Any], now_on: Mapping[str, Any]) -> str:
-    """`saved_on` and `now_on` are the environments: versions, device and threads."""
+def resume_line(
+    run: RunState, changes: list[Change], saved_batch: int, saved_on: Mapping[str, Any], now_on: Mapping[str, Any]
+) -> str:
+    """The line that a resume prints. `saved_on` and `now_on` are the environments: versions, device and threads."""
     path, position = run.config.run_dir, run.position
     place = f"step {position.step}, after {position.epoch} {'epoch' if position.epoch == 1 else 'epochs'}"
     if run.stopped_early:
@@ -139,6 +143,10 @@ def resume_line(run: RunState, changes: list[Change], saved_on: Mapping[str, Any
     line = f"Resuming {path} from {place}."
     if changes:
         line += f" Accepted changes: {', '.join(change.name for change in changes)}."
+    if saved_batch and not position.batch:
+        line += f" {EPOCH_RESTARTS}"
+    if position.batch and (remedy := run.config.train.replay_remedy) is not None:
+        line += f" The epoch is replayed up to batch {position.batch:,}. To avoid that, {remedy}."
     old, new = flattened(saved_on), flattened(now_on)
     differing = [name for name in new if name in old and old[name] != new[name]]
     if differing:

@@ -1,0 +1,90 @@
+"""What Treadle needs to know of a Hugging Face stream, which says nothing of its files or its shuffling in public.
+
+A stream is a tree of parts, such as a map over a shuffle over a reader of files. Whatever another version of the
+library names differently is not found, and so not compared.
+"""
+
+import contextlib
+import os
+import re
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ChainDataset
+
+from treadle.data.fingerprint import fingerprint, spread
+from treadle.data.protocol import is_hugging_face, walk
+
+_SETTINGS = ("probabilities", "stopping_strategy", "buffer_size", "n", "num_times")  # that decide which rows come
+_SAMPLED_FILES, _SAMPLED_BYTES = 16, 4096
+
+
+def is_shuffled_stream(dataset: Any) -> bool:
+    """Whether this is a shuffled Hugging Face stream, whose state leaves out the examples in its shuffle buffer."""
+    return any(type(part).__name__.startswith("BufferShuffled") for part in _parts(dataset))
+
+
+def stream_fingerprint(dataset: Any) -> dict[str, str]:
+    """Hashes of the files and the mixing of the Hugging Face streams that `dataset` is, chains or holds."""
+    streams = [each for each in walk(dataset, _held_by) if _parts(each)]
+    if not streams:
+        return {}
+    files, mixing = [], []
+    for stream in streams:
+        parts = _parts(stream)
+        files += [_sources(part.kwargs, is_shuffled_stream(stream)) for part in parts if hasattr(part, "kwargs")]
+        settings = [(name, vars(part).get(name)) for part in parts for name in _SETTINGS]
+        mixing += [(name, np.asarray(value).tolist()) for name, value in settings if value is not None]
+    return {"files.streamed": _hash(files), "mixing": _hash(mixing)}
+
+
+def _held_by(dataset: Any) -> list[Any]:
+    if isinstance(dataset, ChainDataset) and isinstance(dataset.datasets, list | tuple):
+        return list(dataset.datasets)
+    return [value for value in getattr(dataset, "__dict__", {}).values() if _parts(value)]
+
+
+def _parts(dataset: Any) -> list[Any]:
+    root = getattr(dataset, "_ex_iterable", None) if is_hugging_face(dataset) else None
+    return [] if root is None else list(walk(root, _parts_within))
+
+
+def _parts_within(part: Any) -> list[Any]:
+    return [each for each in (getattr(part, "ex_iterable", None), *getattr(part, "ex_iterables", ())) if each]
+
+
+def _sources(arguments: dict[str, Any], is_shuffled: bool) -> list[Any]:
+    """What one reader reads. `shuffle` reorders its files, perhaps with no seed, so then they are sorted."""
+    found = _flattened(list(arguments.values()))
+    tables = [repr(fingerprint(each)) for each in found if is_hugging_face(each) and hasattr(each, "num_rows")]
+    paths = list(dict.fromkeys(_location(each) for each in found if isinstance(each, str | os.PathLike)))
+    if is_shuffled:
+        tables.sort()
+        paths.sort()
+    names = [path if "://" in path else os.path.basename(path) for path in paths]
+    return [tables, names, [_contents(paths[number]) for number in spread(len(paths), _SAMPLED_FILES)]]
+
+
+def _flattened(value: Any) -> list[Any]:
+    if is_hugging_face(value) and hasattr(value, "args"):  # a lazy list of the files in a folder or an archive
+        value = value.args[:1]
+    return [item for part in value[:] for item in _flattened(part)] if isinstance(value, list | tuple) else [value]
+
+
+def _location(path: str | os.PathLike[str]) -> str:
+    """A path or a URL, without what leaves the file the same: a decompressor, a revision, a signature."""
+    location = os.fspath(path).rpartition("::")[2].removeprefix("file://")
+    return re.sub(r"@[^/]*(?=/)|\?.*", "", location) if "://" in location else location
+
+
+def _contents(path: str) -> tuple[int, bytes] | None:
+    """The size and the beginning of a local file, which tell it from one of the same name in another folder."""
+    if os.path.isfile(path):
+        with contextlib.suppress(OSError), open(path, "rb") as file:  # reading the stream will report it
+            return os.path.getsize(path), file.read(_SAMPLED_BYTES)
+    return None
+
+
+def _hash(value: Any) -> str:
+    return blake2b(ascii(value).encode(), digest_size=6).hexdigest()
