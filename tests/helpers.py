@@ -18,6 +18,7 @@ import treadle
 METHODS = multiprocessing.get_all_start_methods()
 ROOT = Path(__file__).parents[1]
 TIMINGS = ("examples_per_s", "data_wait", "cpu_cores", "memory_mib", "accelerator_busy", "accelerator_memory_mib")
+TIMINGS += ("count_per_s",)
 
 
 def on_purpose(*codes):

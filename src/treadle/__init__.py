@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from treadle.diagnose.verify import verify
     from treadle.distributed.groups import join_ranks
     from treadle.experiments.compare import compare
-    from treadle.experiments.loggers import MLflow, TensorBoard
+    from treadle.experiments.loggers import MLflow, TensorBoard, WandB
     from treadle.experiments.reports import report
     from treadle.experiments.weights import export, load_weights
 
@@ -57,6 +57,7 @@ __all__ = [
     "Trainer",
     "TreadleError",
     "TreadleWarning",
+    "WandB",
     "__version__",
     "check",
     "compare",
@@ -84,6 +85,7 @@ __all__ = [
 _ON_USE = {name: f"diagnose.{name}" for name in ("check", "find_batch_size", "find_lr", "profile", "verify")} | {
     "MLflow": "experiments.loggers",
     "TensorBoard": "experiments.loggers",
+    "WandB": "experiments.loggers",
     "compare": "experiments.compare",
     "export": "experiments.weights",
     "join_ranks": "distributed.groups",

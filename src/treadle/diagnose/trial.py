@@ -210,7 +210,7 @@ def _fit_config(job: Job) -> FitConfig:
     options = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY} | job.options
     if options["epochs"] is None and options["steps"] is None:
         options["epochs"] = 1
-    return FitConfig(job.train, job.valid, SingleProcess(), **options)
+    return FitConfig(job.train, job.valid, SingleProcess(), engine_of(job.trainer).callbacks_score, **options)
 
 
 def set_learning_rates(optimizer: torch.optim.Optimizer, rates: Sequence[float]) -> None:

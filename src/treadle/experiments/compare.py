@@ -14,6 +14,7 @@ from treadle.core.errors import ConfigError, TreadleError, note, one_of, whole_n
 from treadle.core.seeds import checked_seed
 from treadle.diagnose.fresh import FreshProcesses, Recipe, recipe_of
 from treadle.experiments.comparison import Compared, Result, compared
+from treadle.runs.columns import is_result
 from treadle.runs.experiment import plain
 from treadle.runs.files import replacing
 from treadle.runs.progress import safe_print
@@ -160,7 +161,7 @@ def _stamp(recipe: Recipe) -> str:
 def _metric_and_mode(runs: list[StoredRun], metric: str | None, mode: str | None) -> tuple[str, Any]:
     best = next((run.best for run in runs if run.best), {})
     columns = {name for run in runs for line in run.lines() for name in line}
-    names = sorted(name for name in columns if name.startswith(("train_", "valid_")))
+    names = sorted(name for name in columns if is_result(name))
     metric = metric or best.get("monitor") or ("valid_loss" if "valid_loss" in names else "train_loss")
     if runs and metric not in names:
         raise ConfigError(f"the runs have no {metric} to compare. Give one of {', '.join(names)} as metric (--metric).")

@@ -55,6 +55,11 @@ class RunDirectory:
                 self._log.close()
             lock.release()
 
+    @property
+    def saved_step(self) -> Any:
+        """The step of the last checkpoint, according to `run.json`, whose "step" may be later after a failure."""
+        return self.record.get("saved_step", self.record.get("step"))
+
     def latest(self) -> dict[str, Any] | None:
         """Load the newest intact checkpoint. Returns None if the run has never saved one."""
         stored = read_run(self.path)  # resuming needs only a checkpoint, and rewrites a damaged run.json
@@ -72,7 +77,7 @@ class RunDirectory:
             if problems:
                 warn("damaged-checkpoint", f"{'; '.join(problems)}. Continuing from {path}.")
             return state
-        if problems or self.record.get("step") is not None:
+        if problems or self.saved_step is not None:
             raise CheckpointError(
                 f"{self.path} holds a run but no checkpoint to continue from: "
                 f"{'; '.join(problems) or f'{self._folder} is missing or empty'}. Restore one from a backup, "
@@ -83,7 +88,7 @@ class RunDirectory:
 
     def begin(self, logged_step: int, record: Mapping[str, Any]) -> None:
         """Clean up after any crash, write `run.json`, and open the log to continue after `logged_step`."""
-        page.load_template()  # not in the save thread: a worker forked during an import inherits its lock
+        page.prepare(self.path)  # not in the save thread: a worker forked during an import inherits its lock
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
             remove_unfinished(self.path)
@@ -117,6 +122,10 @@ class RunDirectory:
         assert self._log is not None
         self._log.write(record)
 
+    def columns_logged_at(self, step: int) -> set[str]:
+        assert self._log is not None
+        return self._log.columns_at(step)
+
     def save(self, step: int, state: Mapping[str, Any]) -> None:
         """Write a checkpoint, and only then delete old ones."""
         assert self._log is not None
@@ -129,6 +138,10 @@ class RunDirectory:
     def save_best(self, best: Mapping[str, Any]) -> None:
         """Write `best.pt`."""
         write_checkpoint(self.path / "best.pt", best)
+
+    def remove_best(self) -> None:
+        with writing(self.path / "best.pt"):
+            (self.path / "best.pt").unlink(missing_ok=True)
 
     def holds_best(self, step: int, score: float) -> bool:
         """Returns True if `best.pt` is intact, and has this step and score."""

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
+from treadle.runs.columns import is_result
 from treadle.runs.figures import figure_for, literal, written
 
 if TYPE_CHECKING:
@@ -66,6 +67,8 @@ def panels_of(columns: Collection[str]) -> dict[str, dict[str, str]]:
     for name in columns:
         if prefix := next((prefix for prefix in prefixes if name.startswith(prefix)), None):
             panels.setdefault(name.removeprefix(prefix), {})[prefix[:-1]] = name
+        elif is_result(name):
+            panels.setdefault(name, {})["logged"] = name
     return panels
 
 

@@ -37,6 +37,10 @@ class MetricsLog:
             while data:  # a nearly full disk may accept only part of a write
                 data = data[self._file.write(data) :]
 
+    def columns_at(self, step: int) -> set[str]:
+        """Returns the columns that have a value in the last line, if that is for `step`."""
+        return {name for name, value in self._last.items() if value is not None and self._last["step"] == step}
+
     def sync(self) -> None:
         """Flush the log to disk, so that a checkpoint is never ahead of it."""
         with writing(self.path):

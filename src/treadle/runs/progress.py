@@ -8,6 +8,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from treadle.runs.columns import is_result
+
 Record = Mapping[str, Any]
 
 
@@ -193,7 +195,7 @@ def _is_terminal(stream: Any) -> bool:
 
 
 def _results(record: Record) -> dict[str, str]:
-    return {k: f"{v:#.4g}" for k, v in record.items() if k.startswith(("train_", "valid_")) and v is not None}
+    return {k: f"{v:#.4g}" for k, v in record.items() if is_result(k) and v is not None}
 
 
 def _losses(record: Record) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,9 +56,14 @@ class StoredRun:
             texts = (self.path / "metrics.jsonl").read_bytes().splitlines()
         except OSError:
             return []
-        every = math.ceil(len(texts) / _MAX_LINES)
-        chosen = (text for k, text in enumerate(texts, 1) if k % every == 0 or k == len(texts) or b'"valid_' in text)
-        return [line for line in map(_numbers_in, chosen) if "step" in line]
+        # Lines are chosen by their text, because parsing all of a long log would be slow.
+        best = f'"step": {self.best.get("step")},'.encode()
+        validations = [k for k, text in enumerate(texts) if b'"valid_' in text or best in text]
+        widths = [text.count(b'":') for text in texts]
+        usual_width = statistics.median(widths or [0])
+        wider = [k for k, width in enumerate(widths) if width > usual_width]  # with what a callback logs now and then
+        chosen = sorted({*_thinned(range(len(texts))), *_thinned(wider), *validations})
+        return [line for k in chosen if "step" in (line := _numbers_in(texts[k]))]
 
 
 def read_run(path: Path) -> StoredRun | None:
@@ -107,6 +113,12 @@ def _runs_in(path: Path) -> Iterator[StoredRun]:
             yield run
         elif os.path.isfile(os.path.join(folder, "run.json")) and os.path.isdir(os.path.join(folder, "checkpoints")):
             note(f"{folder} is left out: its run.json is damaged. Continuing the run writes it again.")
+
+
+def _thinned(indices: Sequence[int]) -> list[int]:
+    """Returns evenly spaced indices, and the last."""
+    every = math.ceil(len(indices) / _MAX_LINES) or 1
+    return [*indices[every - 1 :: every], *indices[-1:]]
 
 
 def _numbers_in(text: bytes) -> Line:

@@ -27,13 +27,18 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
 class FitConfig:
-    """What one call of `fit` asks for. `train` and `valid` give this rank's share of the batches."""
+    """What one call of `fit` asks for. `train` and `valid` give this rank's share of the batches.
+
+    Attributes:
+        callbacks_score: Whether a callback has `on_evaluate`, and so may add any column to the history.
+    """
 
     def __init__(
         self,
         train: Any,
         valid: Any,
         communicator: Communicator,
+        callbacks_score: bool = False,
         *,
         epochs: int | None,
         steps: int | None,
@@ -76,7 +81,9 @@ class FitConfig:
             check_agreement(self.train.encoding, source.encoding, source.name)
 
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
-        self.best = best if self.valid else None
+        self.callbacks_score = callbacks_score
+        may_follow_callback = callbacks_score and best is not None and best.monitor is not None
+        self.best = best if self.valid or may_follow_callback else None
         self.monitor = (best and best.monitor) or f"{next(iter(self.valid), 'valid_')}loss"
         self.train = shard_source(self.train, communicator)
         if self.run_dir is not None:
@@ -126,7 +133,7 @@ def check_monitor(config: FitConfig, phases: Sequence[PhaseState], evaluator: Ev
         no_eval_step(None, None)  # raises
     for schedule in schedules_of(phases, "validation"):
         _check_plateau(schedule.scheduler.mode, config)
-    if config.best is None:
+    if config.best is None or config.callbacks_score:
         return
     known = loss_columns(phases) + [prefix + name for prefix in config.valid for name in ["loss", *evaluator.metrics]]
     # Some columns are known only by how they begin: a metric may give a dict, and a step function may log anything.
@@ -140,8 +147,11 @@ def check_monitor(config: FitConfig, phases: Sequence[PhaseState], evaluator: Ev
 
 
 def _check_plateau(plateau_mode: str, config: FitConfig) -> None:
-    if not config.valid:
-        raise ConfigError("scheduler: ReduceLROnPlateau follows a validation score. Pass valid to fit.")
+    if not config.valid and config.best is None:
+        raise ConfigError(
+            "scheduler: ReduceLROnPlateau follows a validation score. Pass valid to fit, or log a score in a "
+            "callback's on_evaluate and name it with best=Best(monitor, mode)."
+        )
     mode = (config.best and config.best.mode) or "min"
     if plateau_mode != mode:
         raise ConfigError(

@@ -51,6 +51,7 @@ class Engine:
         shows_progress: bool,
     ) -> None:
         self.state, self._callbacks, self._shows_progress = state, callbacks, shows_progress
+        self.callbacks_score = callbacks.listen_to("on_evaluate")
         self.communicator = Communicator(state.device) if ranks() > 1 else SingleProcess()
         forward = _forward_for_evaluation(state, eval_step)
         self.evaluator = Evaluator(list(state.modules.values()), forward, metrics, self.communicator)
@@ -69,7 +70,7 @@ class Engine:
         if self.running is not None:
             raise ConfigError("fit is already running on this Trainer. Call it again once it has returned.")
         with Signals() as signals, preserved_generators(), self._on_all_ranks():
-            run = self._new_run(FitConfig(train, valid, self.communicator, **options))
+            run = self._new_run(FitConfig(train, valid, self.communicator, self.callbacks_score, **options))
             checkpointer = checkpointer_for(run)
             progress = progress_for(self._shows_progress, self.communicator.rank)
             with (

@@ -3,6 +3,7 @@
 import contextlib
 import time
 
+from treadle.core.errors import TreadleError
 from treadle.data.sources.windows import WindowSource
 from treadle.runs.logger import Loggers, Start
 from treadle.runs.progress import Progress
@@ -11,6 +12,7 @@ from treadle.runs.usage import Usage
 from treadle.training.checkpointing.checkpointer import Checkpointer
 from treadle.training.checkpointing.final_weights import changed_weights_saved, forget_final_weights
 from treadle.training.checkpointing.run_state import RunState
+from treadle.training.evaluation.columns import NarrowColumns
 from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.hooks.callbacks import CallbackRunner, Callbacks
 from treadle.training.hooks.data_wait import WarnOfDataWait
@@ -21,6 +23,7 @@ from treadle.training.hooks.saving import SaveCheckpoints
 from treadle.training.hooks.schedulers import StepSchedulers
 from treadle.training.hooks.skips import WatchSkips
 from treadle.training.hooks.stop_requests import StopRequests
+from treadle.training.hooks.user_log import UserLog
 from treadle.training.hooks.validation import Validate, Validator
 from treadle.training.loop import Hook, train, training_steps
 from treadle.training.step.result import Step
@@ -55,19 +58,47 @@ class Fit:
         self._progress = ShowProgress(progress, position, meter, records, config.run_dir, is_live)
 
         schedulers = StepSchedulers(state.phases, config.monitor)
-        outputs = [checkpointer.log, self._progress.after_log, self._trackers.send]
-        log = WriteLog(position, meter, records, usage, outputs, self._callbacks, every=config.log_every)
+        self.user_log = UserLog(position, run.logged, [checkpointer.save_media, self._trackers.send_media])
+        self._log = WriteLog(
+            position,
+            meter,
+            records,
+            usage,
+            run.logged,
+            outputs=[checkpointer.log, self._trackers.send],
+            show=self._progress.after_log,
+            callbacks=self._callbacks,
+            every=config.log_every,
+        )
         validator = Validator(
-            evaluator, state, config, run.seeds, run.guard, self._while_validating, self._saving.save_before_failing
+            evaluator,
+            state,
+            config,
+            run.seeds,
+            run.guard,
+            NarrowColumns(config.monitor, warns=communicator.rank == 0),
+            self._callbacks.on_evaluate(),
+            self.user_log,
+            between_batches=self._while_validating,
+            on_failure=self._saving.save_before_failing,
         )
         after_validation = [
             schedulers.after_validation,
             self._progress.after_validation,
-            log.after_validation,
+            self._log.after_validation,
             self._callbacks.after_validation,
         ]
         validation = Validate(
-            validator, config, position, history, meter, records, run.best, after_validation, self._is_ending
+            validator,
+            config,
+            position,
+            history,
+            meter,
+            records,
+            run.best,
+            after_validation,
+            self._is_ending,
+            on_listener_failure=checkpointer.record_unsaved,
         )
         self.hooks: list[Hook] = [
             meter,
@@ -75,7 +106,7 @@ class Fit:
             schedulers,
             self._callbacks,
             validation,
-            log,
+            self._log,
             self._saving,
             self._progress,
         ]
@@ -89,17 +120,26 @@ class Fit:
         forget_final_weights(run)
         try:
             with self._progress.displayed(run.length), contextlib.suppress(Interrupted):
-                self._trackers.begin(Start(config.run_dir, config.config, first_step))
+                self._trackers.begin(
+                    Start(config.run_dir, config.config, first_step, self._checkpointer.logged_at(first_step))
+                )
                 self._callbacks.call("on_start", self._records.position())
                 run.meter.start_clock()
                 steps = training_steps(train_step, self._window_source(), run.position, config.budget)
                 train(steps, self.hooks, self._should_stop)
             status = self._finish(run.position.step - first_step, time.perf_counter() - began)
+            run.logged.clear()  # those that still wait for a line are in the checkpoint
             with self._keeping_final_weights(status):
                 self._callbacks.call("on_end", self._records.position() | {"status": status})
+            self._log.amend_line()
+        except Exception:
+            with contextlib.suppress(TreadleError):  # the first failure is the one to report
+                self._log.after_failure()
+            raise
         finally:
-            self._trackers.close(status)
             config.train.close()
+            self._trackers.close(status)
+        self._checkpointer.finish(status)  # again, for what on_end has logged and the trackers have warned of
 
     def _window_source(self) -> WindowSource:
         run = self._run

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from treadle.core.errors import ConfigError
 from treadle.data.sources.factory import check_batches, first_example, for_prediction, source_for
 from treadle.runs.history import History
 from treadle.training.engine import Engine
@@ -43,7 +44,7 @@ class Trainer:
         clip_norm: Gradient clipping: the largest norm that all gradients together may have.
         ema: A moving average of the weights, which validation and the best model then use: its decay, or an `EMA`.
         on_nonfinite: What a NaN or an infinity does: end the run with an error, or skip that update.
-        callbacks: Objects with some of `on_start`, `on_step`, `on_log`, `on_validation` and `on_end`.
+        callbacks: Objects with some of `on_start`, `on_step`, `on_log`, `on_evaluate`, `on_validation` and `on_end`.
         progress: Whether to show progress.
         closure: Whether `optimizer.step` gets one, as SAM needs. By default only if it is required, as for L-BFGS.
     """
@@ -176,6 +177,17 @@ class Trainer:
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """A context in which the model has the averaged weights of `ema`, to sample from or to save."""
         return self._engine.state.averaged()
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Log numbers, text and pictures by name, from a callback.
+
+        A number joins the log line of this step, or else the next line. In `on_evaluate` it also joins the history.
+        Text and pictures go to `media/` in the run, to the report and to trackers. A picture is a `(C, H, W)` tensor,
+        a Pillow image or a matplotlib figure.
+        """
+        if self._engine.running is None:
+            raise ConfigError("trainer.log adds to the log of a running fit. Call it from a callback, such as on_end.")
+        self._engine.running.user_log.log(values)
 
     def stop(self) -> None:
         """Make `fit` return after the present step. With a `run_dir`, a later `fit` continues from there."""

@@ -10,12 +10,16 @@ from typing import Any
 from treadle.runs.experiment import flattened
 from treadle.runs.files import replacing, writing
 from treadle.runs.history import panels_of
+from treadle.runs.media import FOLDER
 from treadle.runs.report.chart import Chart, Curve, Point, colour
+from treadle.runs.report.media import media_to_show
 from treadle.runs.stored import Line, StoredRun, as_text, differing_settings, overview
 
 FILE = "report.html"
 _HEADER = b"<!doctype html><!-- treadle -->"  # marks a file as a report, which may be replaced
 _SPEED = {"lr": "learning rate", "examples_per_s": "examples a second", "data_wait": "waiting for data"}
+_SPEED |= {"count_per_s": "count a second", "grad_norm": "gradient norm"}
+_MAX_CHARTS = 60  # of losses and metrics
 _USAGE = {"cpu_cores": "cores in use", "memory_mib": "memory, MiB", "accelerator_busy": "accelerator busy"}
 _ABOUT = ("seed", "device", "hardware", "ranks", "threads", "deterministic", "versions", "git", "started", "updated")
 _GREEN, _RED = "26,158,102", "214,51,108"
@@ -30,6 +34,15 @@ def load_template() -> Any:
     return jinja2.Template(source, autoescape=True, trim_blocks=True, finalize=lambda x: "" if x is None else x)
 
 
+def prepare(run_dir: Path) -> None:
+    """Import now what writing this run's report will need."""
+    load_template()
+    if (run_dir / FOLDER).is_dir():
+        from PIL import Image
+
+        Image.preinit()
+
+
 def write_page(runs: Sequence[StoredRun], path: Path) -> bool:
     """Write the report. Returns False, and writes nothing, if `path` is a file that Treadle did not write."""
     with writing(path):
@@ -38,7 +51,11 @@ def write_page(runs: Sequence[StoredRun], path: Path) -> bool:
             if file.read(len(_HEADER)) not in (_HEADER, b""):
                 return False
     logs = [run.lines() for run in runs]
-    charts = {"Learning": _learning_charts(runs, logs), "Rate and speed": list(_speed_charts(runs, logs))}
+    learning = _learning_charts(runs, logs)
+    heading = "Learning" if len(learning) <= _MAX_CHARTS else f"Learning: {_MAX_CHARTS} of {len(learning):,} charts"
+    if len(learning) > _MAX_CHARTS:  # the monitored column is among those shown
+        learning.sort(key=lambda chart: not any(curve.best for curve in chart.curves))
+    charts = {heading: learning[:_MAX_CHARTS], "Rate and speed": list(_speed_charts(runs, logs))}
     content = _one_run(runs[0]) if len(runs) == 1 else _several_runs(runs)
     with replacing(path, durably=False) as file:
         file.write(_HEADER + load_template().render(content, charts=charts).encode(errors="backslashreplace"))
@@ -55,7 +72,8 @@ def _one_run(run: StoredRun) -> dict[str, Any]:
     about = flattened({name: run.record[name] for name in _ABOUT if run.record.get(name) is not None})
     tables = {"Config": config, "Environment": [(name, as_text(value)) for name, value in about.items()]}
     warnings = run.section("warnings").items()
-    return {"title": run.path.resolve().name, "summary": summary, "warnings": warnings, "tables": tables} | _errors(run)
+    content = {"title": run.path.resolve().name, "summary": summary, "warnings": warnings, "tables": tables}
+    return content | {"media": media_to_show(run.path)} | _errors(run)
 
 
 def _several_runs(runs: Sequence[StoredRun]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from treadle.runs.async_writer import AsyncWriter
 from treadle.runs.directory import RunDirectory
 from treadle.runs.environment import environment, git_state
 from treadle.runs.experiment import Change
+from treadle.runs.media import Media, drop_media_after, media_files, save_media
 from treadle.runs.portable import portable
 from treadle.runs.progress import Progress
 from treadle.training.checkpointing.resume import resume
@@ -45,6 +46,7 @@ class Checkpointer:
         self._report_due = time.perf_counter() + _BETWEEN_REPORTS
         self._saved_at: object = None
         self._saved_best: object = None
+        self._has_unreported = False  # whether anything has been logged since `finish` wrote the report
         # Refuse now, and not at the first save, any state that a checkpoint cannot hold.
         portable({**run.state.state_dict(), "callbacks": run.callbacks.state_dict()}, move=None)
         run.step_states()
@@ -69,6 +71,20 @@ class Checkpointer:
         """Add a line to metrics.jsonl."""
         if self._writes:
             self._directory.log(line)
+            self._has_unreported = True
+
+    def save_media(self, step: int, name: str, media: Media) -> None:
+        """Write a text or a picture under media/."""
+        if self._writes:
+            save_media(self._directory.path, step, name, media)
+            self._has_unreported = True
+
+    def logged_at(self, step: int) -> set[str]:
+        """The names that an earlier call of `fit` logged at the step which this one resumes from."""
+        if not self._writes:
+            return set()
+        media = {file.name for file in media_files(self._directory.path) if file.step == step}
+        return media | self._directory.columns_logged_at(step)
 
     def is_overdue(self) -> bool:
         """Whether the duration in `save_every` has passed since the last save, by this rank's clock."""
@@ -104,7 +120,20 @@ class Checkpointer:
         """Record how the run ended, and write its report."""
         before = self._directory.record
         self._update_record({"status": status, "warnings": dict(self._warnings)})
-        self._directory.write_report(if_missing=self._directory.record is before)
+        self._directory.write_report(if_missing=self._directory.record is before and not self._has_unreported)
+        self._has_unreported = False
+
+    def record_unsaved(self) -> None:
+        """Put the last validation in run.json and best.pt, though a callback has raised before it could be saved.
+
+        That is how a hyperparameter search prunes a trial. A checkpoint would be wrong, as the callbacks have not all
+        been called: a resumed run goes back to the last one, and makes this validation again.
+        """
+        if self._writes:
+            with contextlib.suppress(CheckpointError):  # the first failure is the one to report
+                self._writer.wait()
+                self._directory.update_record(summary_of(self._run) | {"saved_step": self._directory.saved_step})
+                self._save_best(self._run.best_model)
 
     def _start_writing(self, checkpoint: dict[str, Any], copies: set[int]) -> None:
         step, best = self._run.position.step, self._run.best_model
@@ -169,7 +198,13 @@ class Checkpointer:
         elif changes:
             accepted = [{"step": run.position.step, **change._asdict()} for change in changes]
             record["changes"] = [*directory.record.get("changes", []), *accepted]
-        directory.begin(run.position.step if is_resumed else -1, record)
+        if directory.record.get("step") != directory.saved_step:  # take back what `record_unsaved` wrote
+            record |= summary_of(run) | dict.fromkeys(["step", "saved_step"], run.position.step if is_resumed else None)
+            if best is None:
+                directory.remove_best()
+        last_step = run.position.step if is_resumed else -1
+        directory.begin(last_step, record)
+        drop_media_after(directory.path, last_step)
         if best is not None and directory.holds_best(best["step"], best["score"]):
             self._saved_best = best
         self._save_best(best)
@@ -202,10 +237,13 @@ class NoCheckpointer(Checkpointer):
     def is_overdue(self) -> bool:
         return False
 
+    def logged_at(self, step: int) -> set[str]:
+        return set()
+
     def _do_nothing(self, *_: Any, **__: Any) -> None:
         pass
 
-    log = save = raise_if_failed = wait = finish = _do_nothing
+    log = save_media = save = raise_if_failed = wait = finish = record_unsaved = _do_nothing
 
 
 def checkpointer_for(run: RunState) -> Checkpointer:

@@ -8,6 +8,7 @@ from treadle.core.batch import to_device
 from treadle.core.digests import digest
 from treadle.core.errors import ResumeError
 from treadle.distributed.communicator import Communicator
+from treadle.runs.columns import is_result
 from treadle.runs.experiment import Change, flattened
 from treadle.runs.history import History
 from treadle.runs.portable import portable
@@ -15,6 +16,7 @@ from treadle.training.config import FitConfig
 from treadle.training.evaluation.best import BestTracker
 from treadle.training.position import Position, RunLength, RunSeeds
 from treadle.training.state import TrainState
+from treadle.training.step.logged import LoggedNumbers
 from treadle.training.step.meter import Meter
 from treadle.training.step.nonfinite import NonFiniteGuard
 
@@ -45,7 +47,8 @@ class RunState:
         self.position = Position()
         self.length = RunLength(config.budget, self.position, config.train, state.accumulate * communicator.world_size)
         self.history = History()
-        self.meter = Meter(communicator)
+        self.meter = Meter(communicator, next(phase.name for phase in state.phases if phase.every == 1))
+        self.logged = LoggedNumbers()
         self.best = None if config.best is None else BestTracker(config.best, config.monitor)
         self.guard = NonFiniteGuard(state.modules.values(), state.forward_state)
 
@@ -72,6 +75,7 @@ class RunState:
             "encoding": self.config.train.encoding,
             "history": dict(self.history),
             "meter": self.meter.state_dict(),
+            "logged": self.logged.state_dict(),
             "best": None if self.best is None else self.best.state_dict(),
             "callbacks": self.callbacks.state_dict(),
             "steps": self.communicator.all_gather_object(self.step_states()) if self.state.step_states else None,
@@ -100,6 +104,7 @@ class RunState:
         self.position.load_state_dict(checkpoint["position"])
         self.history.update(checkpoint["history"])
         self.meter.load_state_dict(checkpoint["meter"])
+        self.logged.load_state_dict(checkpoint.get("logged", {}))
         if checkpoint["seeds"] is not None:
             self.seeds.load_state_dict(checkpoint["seeds"])
         if checkpoint["data"] is not None:
@@ -119,10 +124,11 @@ class RunState:
 def summary_of(run: RunState) -> dict[str, Any]:
     """The entries of run.json that change as the run goes on."""
     best = run.best_model
-    last = {name: column[-1] for name, column in run.history.items() if name.startswith(("train_", "valid_"))}
+    last = {name: column[-1] for name, column in run.history.items() if is_result(name)}
     return {
         "last": {name: value for name, value in last.items() if value is not None and math.isfinite(value)},
         "step": run.position.step,
+        "saved_step": run.position.step,
         "epoch": run.position.epoch,
         "skipped": run.position.skipped,
         "best": best and {key: best.get(key) for key in ("monitor", "mode", "score", "epoch", "step")},

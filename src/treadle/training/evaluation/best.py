@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from treadle.core.errors import ConfigError, one_of, real_number, whole_number
+from treadle.runs.columns import is_result
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,9 @@ def score_in(row: Mapping[str, Any], monitor: str) -> float:
 
 
 def unknown_monitor(monitor: str, columns: Collection[str]) -> ConfigError:
-    names = ", ".join(name for name in columns if name.startswith(("train_", "valid_")))
+    names = ", ".join(name for name in columns if is_result(name))
     return ConfigError(
         f'the monitor "{monitor}" is not a column of the history. There are: {names}. '
-        "Give one as best=Best(monitor=...), or pass best=None."
+        "Give one as best=Best(monitor=...), or pass best=None. A score from a callback must be logged in every "
+        "on_evaluate."
     )

@@ -5,10 +5,10 @@ import functools
 import inspect
 import itertools
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,14 +22,21 @@ from treadle.distributed.communicator import Communicator, SingleProcess
 from treadle.distributed.sharding import reshard
 from treadle.metrics.accuracy import follow_loss
 from treadle.training.evaluation.analysis import ClassifierResults, each_example
+from treadle.training.evaluation.columns import Columns, columns_of
 from treadle.training.evaluation.metric_updates import DistributedMetricUpdates, MetricUpdates
 from treadle.training.evaluation.rows import FirstExample, RowCheck
 from treadle.training.step.all_reduce import or_stand_in
 from treadle.training.step.forward import Forward, LossForward, Output
+from treadle.training.step.memory import add_advice
 from treadle.training.step.result import BatchMetrics, Means, metrics_of, read_off_device
 
 _MOST_UNREAD = 1000  # batches whose losses may wait on the device
 _BETWEEN_EXCHANGES = 8  # batches of each rank, whose predictions may wait to be sent to the others
+_NEEDS_GRADIENTS = re.compile(r"(does not|doesn't) require grad|requires_grad=False")  # in torch's messages
+_GRADIENT_ADVICE = (
+    "Evaluation runs without gradients. To differentiate there, as a physics-informed loss does, put both the "
+    "forward pass and the differentiation under `with torch.enable_grad():`."
+)
 
 
 class Evaluator:
@@ -59,6 +66,7 @@ class Evaluator:
         seed: int | None = None,
         between_batches: Callable[[], None] = lambda: None,
         results: ClassifierResults | None = None,
+        to_columns: Callable[[str, Any], Columns] = columns_of,
     ) -> dict[str, float]:
         """The weighted means of the loss and the logs, and the metrics. Each example's class is added to `results`."""
         means, unread, updates = Means(), list[BatchMetrics](), self._metric_updates()
@@ -87,7 +95,12 @@ class Evaluator:
             of_all_ranks = Means()
             for of_rank in self.communicator.all_gather_object(means):
                 of_all_ranks.merge(of_rank)
-            return self._with_metrics(of_all_ranks.values())
+            return self._with_metrics(of_all_ranks.values(), to_columns)
+
+    def run(self, function: Callable[[], None]) -> None:
+        """Call a function of the user's with the model as it is during evaluation."""
+        with self._evaluating():
+            function()
 
     def predict(self, batches: Iterable[Counted], seed: int, order: Sequence[int] | None, first: FirstExample) -> Any:
         """The predictions for all batches, joined on the CPU and rearranged by `order`."""
@@ -153,6 +166,10 @@ class Evaluator:
         with eval_mode(*self._modules), torch.no_grad():
             try:
                 yield
+            except RuntimeError as error:
+                if _NEEDS_GRADIENTS.search(str(error)) and _GRADIENT_ADVICE not in str(error):
+                    add_advice(error, _GRADIENT_ADVICE)
+                raise
             finally:
                 reshard(self._modules[0])
 
@@ -166,7 +183,7 @@ class Evaluator:
             )
         updates.add(batch.number, map_tensors(_widened, output.preds), output.targets)
 
-    def _with_metrics(self, results: dict[str, float]) -> dict[str, float]:
+    def _with_metrics(self, results: dict[str, float], to_columns: Callable[[str, Any], Columns]) -> dict[str, float]:
         for name, metric in self.metrics.items():
             if not hasattr(metric, "from_loss"):
                 value = metric.compute()
@@ -174,7 +191,7 @@ class Evaluator:
                 value = metric.from_loss(results["loss"])
             else:
                 raise ConfigError(f'the metric "{name}" is computed from the loss, and eval_step gave none.')
-            for column, number in _numbers(name, value):
+            for column, number in to_columns(name, value):
                 if column in results:
                     raise ConfigError(f'"{column}" names a metric and also a log or a metric. Rename one.')
                 results[column] = number
@@ -184,19 +201,6 @@ class Evaluator:
 def _widened(tensor: Tensor) -> Tensor:
     """A 16-bit tensor as float32, since sums stall in 16 bits and NumPy cannot read bfloat16."""
     return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
-
-
-def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
-    """A metric's result as named numbers: a dict by its keys, a vector by its positions."""
-    if isinstance(value, Tensor | np.ndarray):
-        value = value.item() if all(size == 1 for size in value.shape) else value.tolist()
-    if isinstance(value, Mapping | list | tuple):
-        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _numbers(f"{name}_{key}", part)
-    elif hasattr(value, "__float__"):
-        yield name, float(value)
-    else:
-        raise ConfigError(f'the metric "{name}" gave {value!r}. Make compute() return a number or a dict of them.')
 
 
 def _checked(metrics: Mapping[str, Any] | None) -> dict[str, Any]:

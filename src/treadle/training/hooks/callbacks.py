@@ -1,9 +1,10 @@
 """Calling the user's callbacks, and saving those that have state."""
 
 import copy
+import functools
 import inspect
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from torch import nn
@@ -19,7 +20,7 @@ from treadle.training.hooks.validation import Validation
 from treadle.training.step.result import StepResult
 
 # An event's index is part of the seed of its draws, so a new one goes at the end.
-EVENTS = ("on_start", "on_step", "on_log", "on_validation", "on_end")
+EVENTS = ("on_start", "on_step", "on_log", "on_validation", "on_end", "on_evaluate")
 
 
 class Callbacks:
@@ -80,6 +81,10 @@ class CallbackRunner:
     def after_step(self, result: StepResult) -> None:
         if result.skip is None and self._callbacks.listen_to("on_step"):
             self.call("on_step", self._records.of_step())
+
+    def on_evaluate(self) -> Callable[[Mapping[str, Any]], None] | None:
+        """A function that calls the callbacks' `on_evaluate`, if any has one."""
+        return functools.partial(self.call, "on_evaluate") if self._callbacks.listen_to("on_evaluate") else None
 
     def after_validation(self, validation: Validation) -> None:
         self.call("on_validation", validation.row)

@@ -1,7 +1,8 @@
 """Validation in the course of a run. Each adds a row to the history, even if the run has no validation set."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,8 +10,10 @@ from treadle.runs.history import History, add_row
 from treadle.training.config import FitConfig
 from treadle.training.evaluation.analysis import ClassifierResults
 from treadle.training.evaluation.best import BestTracker, score_in
+from treadle.training.evaluation.columns import NarrowColumns
 from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.hooks.records import Records
+from treadle.training.hooks.user_log import UserLog
 from treadle.training.mistakes.loaders import is_in_order
 from treadle.training.position import Position, RunSeeds
 from treadle.training.state import TrainState
@@ -20,12 +23,15 @@ from treadle.training.step.nonfinite import NonFiniteGuard
 from treadle.training.step.phases import schedules_of
 from treadle.training.step.result import Skip, StepResult
 
+Scores = dict[str, float]  # by column
+
 
 class Validation(NamedTuple):
     """A validation that has just been added to the history."""
 
     row: dict[str, Any]
     scores: dict[str, float]
+    logged: dict[str, float]  # in `on_evaluate`
     is_best: bool
     # False if it is only there because the run ends. It then moves neither patience nor the learning rate, so that a
     # run which is extended goes on as if it had not ended.
@@ -41,25 +47,29 @@ class Validator:
     config: FitConfig
     seeds: RunSeeds
     guard: NonFiniteGuard
+    columns: NarrowColumns
+    on_evaluate: Callable[[Mapping[str, Any]], None] | None
+    user_log: UserLog
     between_batches: Callable[[], None]  # so that a long validation can show progress, and be interrupted
     on_failure: Callable[[], None]  # called before the error goes on
 
-    def validate(self, record: dict[str, Any], results: ClassifierResults | None) -> dict[str, float]:
-        """The scores by column. With `record`, the rest of the row, they must include the monitored one."""
+    def validate(self, record: dict[str, Any], results: ClassifierResults | None) -> tuple[Scores, Scores]:
+        """The sets' scores, and the callbacks'. With `record`, the rest of the row, they must have the monitor."""
         self.guard.check_weights(record["step"])
         self.state.broadcast_buffers(self.evaluator.communicator)
         try:
             with self.evaluator.communicator.together(), self.state.evaluating():
                 scores = self._score_sets(results)
+                logged = self._score_by_callbacks(record | scores)
             if self.config.best is not None or schedules_of(self.state.phases, "validation"):
-                score_in(record | scores, self.config.monitor)
+                score_in(record | scores | logged, self.config.monitor)
         except Exception as error:
             if is_out_of_memory(error):
                 advice = "Validation ran out of memory. Lower its batch size, which does not change the scores."
                 add_advice(error, advice)
             self.on_failure()
             raise
-        return scores
+        return scores, logged
 
     def best_model(self, results: ClassifierResults | None) -> dict[str, Any]:
         """The weights that were scored, with what the report shows of them. All ranks must call this."""
@@ -76,10 +86,19 @@ class Validator:
             self.between_batches()
             batches = source.epoch(self.seeds.valid[prefix], pin=self.state.device.type == "cuda")
             with contextlib.closing(batches):
-                of_set = self.evaluator.evaluate(batches, self.seeds.run, self.between_batches, results)
+                columns_of = functools.partial(self.columns.of_metric, prefix)
+                of_set = self.evaluator.evaluate(batches, self.seeds.run, self.between_batches, results, columns_of)
             scores |= {prefix + name: value for name, value in of_set.items()}
             results = None  # the report analyses the first set only
         return scores
+
+    def _score_by_callbacks(self, record: dict[str, Any]) -> Scores:
+        """The numbers that `on_evaluate` logs on rank 0. All ranks get those, so that they agree on the best model."""
+        if self.on_evaluate is None:
+            return {}
+        with self.user_log.collecting() as logged:
+            self.evaluator.run(functools.partial(self.on_evaluate, record))
+        return self.evaluator.communicator.broadcast(logged.take(record))
 
 
 @dataclass
@@ -95,6 +114,7 @@ class Validate:
     best: BestTracker | None
     listeners: Sequence[Callable[[Validation], None]]
     is_ending: Callable[[], bool]
+    on_listener_failure: Callable[[], None]  # called before the error goes on
 
     def after_step(self, result: StepResult) -> None:
         if result.window.ends_epoch and (result.skip is Skip.NO_BATCHES or self.config.validate_every):
@@ -105,15 +125,20 @@ class Validate:
                 self._validate(is_scheduled)
 
     def _validate(self, is_scheduled: bool) -> None:
-        results = ClassifierResults() if self.best is not None and self.config.run_dir is not None else None
-        scores = self.validator.validate(self.records.of_interval(self.meter.row, {}), results)
-        row = self.records.of_interval(self.meter.take_row(), scores)
+        is_reported = self.best is not None and self.config.run_dir is not None and self.config.valid
+        results = ClassifierResults() if is_reported else None
+        scores, logged = self.validator.validate(self.records.of_interval(self.meter.row, {}), results)
+        row = self.records.of_interval(self.meter.take_row(), scores | logged)
         add_row(self.history, row)
         is_best = self.best is not None and self.best.observe(
             row, lambda: self.validator.best_model(results), counts_for_patience=is_scheduled
         )
-        for listener in self.listeners:
-            listener(Validation(row, scores, is_best, is_scheduled))
+        try:
+            for listener in self.listeners:
+                listener(Validation(row, scores, logged, is_best, is_scheduled))
+        except Exception:
+            self.on_listener_failure()
+            raise
 
     def _is_scheduled(self) -> bool:
         position, every = self.position, self.config.validate_every

@@ -3,9 +3,11 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from torch import Tensor
 
 from treadle.distributed.communicator import Communicator
 from treadle.training.step.nonfinite import loss_error
@@ -37,6 +39,11 @@ class IntervalStats:
             return {"examples_per_s": None, "data_wait": None}
         return {"examples_per_s": self.examples / self.seconds, "data_wait": min(self.data_wait / self.seconds, 1.0)}
 
+    def count_per_s(self, loss: str) -> float | None:
+        """How fast the count of this loss grew: tokens a second, for a language model."""
+        _, count = self.means.sums.get(loss, (0.0, 0.0))
+        return count / self.seconds if count and self.seconds else None
+
     def state_dict(self) -> dict[str, Any]:
         return {"means": self.means.sums, "examples": self.examples, "seconds": self.seconds, "waited": self.data_wait}
 
@@ -48,12 +55,18 @@ class IntervalStats:
 class Meter:
     """Collects the results of steps, without waiting for the device until `flush`.
 
+    Args:
+        counted_phase: The phase whose counts are added up. All phases see the same batches, so only one is counted.
+
     Attributes:
         line, row: The stats since the last log line and the last row of the history, up to the last flush.
     """
 
-    def __init__(self, communicator: Communicator) -> None:
+    def __init__(self, communicator: Communicator, counted_phase: str = "") -> None:
         self._communicator = communicator
+        self._counted_phase = counted_phase
+        self._count: float | None = 0.0  # of the whole run. None if it resumed from a checkpoint that has no total
+        self._grad_norms: Sequence[tuple[str, Tensor | float]] = ()  # of the last step, by phase
         self.line, self.row = IntervalStats(), IntervalStats()
         self._total = IntervalStats()  # this rank's times in this call of `fit`
         self._metrics: list[BatchMetrics] = []
@@ -68,8 +81,10 @@ class Meter:
         self._metrics += result.metrics
         self._examples += result.window.examples
         self._data_wait += result.window.data_wait
-        if result.skip is None and result.window.step % _MOST_UNREAD == 0:
-            self.flush()
+        if result.skip is None:
+            self._grad_norms = result.grad_norms
+            if result.window.step % _MOST_UNREAD == 0:
+                self.flush()
 
     def flush(self) -> None:
         """Bring `line` and `row` up to date, on all ranks. This waits for the device, and checks its losses."""
@@ -88,7 +103,23 @@ class Meter:
         metrics = sorted((batch for of_rank in metrics_by_rank for batch in of_rank), key=lambda batch: batch.step)
         for stats in (self.line, self.row):
             stats.add(metrics, sum(examples), max(seconds), max(data_waits))
+        if self._count is not None:
+            for batch in metrics:
+                if batch.phase == self._counted_phase:
+                    self._count += batch.count
         self._examples, self._data_wait = 0, 0.0
+
+    def line_columns(self) -> dict[str, float | None]:
+        """What a log line has and a row of the history has not. Call it after `flush`, and before `take_line`."""
+        norms = self._read_grad_norms()
+        loss = f"{self._counted_phase}_loss" if self._counted_phase else "loss"
+        is_whole = self._count is not None and self._count.is_integer()
+        return {
+            "grad_norm": math.hypot(*norms.values()) if norms else None,
+            **{f"grad_norm.{phase}": norm for phase, norm in norms.items() if phase},
+            "count": round(self._count or 0) if is_whole else self._count,
+            "count_per_s": self.line.count_per_s(loss),
+        }
 
     def take_line(self) -> IntervalStats:
         line, self.line = self.line, IntervalStats()
@@ -114,7 +145,17 @@ class Meter:
             self.start_clock()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"line": self.line.state_dict(), "row": self.row.state_dict()}
+        return {
+            "line": self.line.state_dict(),
+            "row": self.row.state_dict(),
+            "count": self._count,
+            "grad_norms": self._read_grad_norms(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.line, self.row = IntervalStats.from_state(state["line"]), IntervalStats.from_state(state["row"])
+        self._count = state.get("count")
+        self._grad_norms = list(state.get("grad_norms", {}).items())
+
+    def _read_grad_norms(self) -> dict[str, float]:
+        return {phase: float(norm) for phase, norm in self._grad_norms}

@@ -26,13 +26,13 @@ class BatchMetrics:
 
 
 def metrics_of(output: Output, count: float, summed: bool, step: int = 0, phase: str = "") -> BatchMetrics:
-    values = {} if output.loss is None else {"loss": _detached(output.loss)}
+    values = {} if output.loss is None else {"loss": detached(output.loss)}
     if output.logs is not None:
         if not isinstance(output.logs, Mapping) or "loss" in output.logs:
             raise ConfigError('Output\'s logs must be a dict of means, with no entry named "loss".')
         for name, value in output.logs.items():
             try:
-                values[name] = _detached(value) if isinstance(value, Tensor) else float(value)
+                values[name] = detached(value) if isinstance(value, Tensor) else float(value)
             except (TypeError, ValueError, RuntimeError):
                 raise ConfigError(f'logs["{name}"] must be one number. Log its mean.') from None
     return BatchMetrics(values, count, summed, step, phase)
@@ -73,7 +73,7 @@ class Means:
         return {name: total / count if count else math.nan for name, (total, count) in self.sums.items()}
 
 
-def _detached(value: Tensor) -> float | Tensor:
+def detached(value: Tensor) -> float | Tensor:
     """A number on the CPU. On an accelerator it stays a tensor, since reading it would wait for all queued work."""
     return float(value.item()) if value.is_cpu else value.detach().reshape(()).clone()
 
