@@ -82,7 +82,7 @@ class Fit:
             between_batches=self._while_validating,
             on_failure=self._saving.save_before_failing,
         )
-        after_validation = [
+        after_validation = [  # the user's callbacks come last, so that they can add to the log line
             schedulers.after_validation,
             self._progress.after_validation,
             self._log.after_validation,
@@ -100,6 +100,7 @@ class Fit:
             self._is_ending,
             on_listener_failure=checkpointer.record_unsaved,
         )
+        # Whatever changes the run comes before validation, and saving after both, so a checkpoint lacks nothing.
         self.hooks: list[Hook] = [
             meter,
             WatchSkips(position, run.length.window_size),

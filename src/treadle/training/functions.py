@@ -109,7 +109,7 @@ def _train(state: TrainState, batches: Iterable[Counted], step: int = 0) -> tupl
         info = WindowInfo(step + 1, examples=examples, data_wait=time.perf_counter() - asked)
         result = train_step(Window.of([(batch, examples)], state.device, info))
         meter.after_step(result)
-        if result.skip is None:
+        if result.stepped:
             step += 1
         if step % 50 == 0:  # on an accelerator, this is where a NaN shows
             meter.flush()

@@ -24,7 +24,7 @@ class Position:
     def advance(self, result: StepResult) -> None:
         """Move past a window of batches."""
         self.batch += len(result.window.numbers)
-        if result.skip is None:
+        if result.stepped:
             self.step += 1
             self.idle = 0
         elif result.skip is not Skip.NO_BATCHES:

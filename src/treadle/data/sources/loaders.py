@@ -54,6 +54,7 @@ class DataLoaderSource(_DatasetSource):
     """A DataLoader, which resumes as any iterable does."""
 
     _latest_size: int | None = None  # of the batch that was read last, if the DataLoader knew it
+
     @property
     def replay_remedy(self) -> str | None:
         if self._stateful is not None:

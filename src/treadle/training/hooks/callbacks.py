@@ -79,7 +79,7 @@ class CallbackRunner:
         self._model, self._modes, self._sharded = unwrapped(model), modes_of(model), sharded_parts(model)
 
     def after_step(self, result: StepResult) -> None:
-        if result.skip is None and self._callbacks.listen_to("on_step"):
+        if result.stepped and self._callbacks.listen_to("on_step"):
             self.call("on_step", self._records.of_step())
 
     def on_evaluate(self) -> Callable[[Mapping[str, Any]], None] | None:
@@ -105,9 +105,9 @@ class CallbackRunner:
 def _checked(callback: Any) -> Any:
     if inspect.isclass(callback):
         raise ConfigError(f"callbacks has the class {callback.__name__}. Pass an instance: {callback.__name__}().")
-    name, hooks = type(callback).__name__, ", ".join(EVENTS)
-    if not any(hasattr(callback, hook) for hook in (*EVENTS, "state_dict")):
-        raise ConfigError(f"callbacks has a {name}, which has none of the methods {hooks}. Give it one.")
+    name, events = type(callback).__name__, ", ".join(EVENTS)
+    if not any(hasattr(callback, method) for method in (*EVENTS, "state_dict")):
+        raise ConfigError(f"callbacks has a {name}, which has none of the methods {events}. Give it one.")
     if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
         raise ConfigError(f"callbacks has a {name}, which needs both state_dict and load_state_dict, or neither.")
     for method in dir(callback):
@@ -117,5 +117,5 @@ def _checked(callback: Any) -> Any:
             except TypeError:
                 raise ConfigError(f"callbacks: {name}.{method} must take (trainer, record).") from None
         elif method.startswith("on_") and callable(getattr(callback, method)):
-            warn("unknown-hook", f"{name}.{method} will never be called. The hooks are {hooks}.")
+            warn("unknown-hook", f"{name}.{method} will never be called. The hooks are {events}.")
     return callback

@@ -9,6 +9,8 @@ from treadle.training.step.phases import loss_columns
 
 
 class Records:
+    """Makes records of where the run is now."""
+
     def __init__(self, position: Position, state: TrainState) -> None:
         self._position, self._phases = position, state.phases
         self._may_skip = state.skips_nonfinite or state.precision == "fp16"

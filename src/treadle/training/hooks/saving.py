@@ -9,13 +9,15 @@ from treadle.training.step.result import StepResult
 
 
 class SaveCheckpoints:
+    """Saves when the history has a new row, every so many steps, and when `requests` wants it."""
+
     def __init__(self, checkpointer: Checkpointer, history: History, requests: StopRequests, every: int | None) -> None:
         self._checkpointer, self._history, self._requests, self._every = checkpointer, history, requests, every
         self._rows = len(history["step"])
 
     def after_step(self, result: StepResult) -> None:
         rows = len(self._history.get("step", ()))
-        is_due_by_step = self._every and result.skip is None and result.window.step % self._every == 0
+        is_due_by_step = self._every and result.stepped and result.window.step % self._every == 0
         if rows > self._rows or is_due_by_step or self._requests.wants_save:
             self._rows = rows
             self._checkpointer.save()

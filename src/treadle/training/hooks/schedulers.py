@@ -9,6 +9,8 @@ from treadle.training.step.result import StepResult
 
 
 class StepSchedulers:
+    """Steps schedulers at an epoch's end, and gives `ReduceLROnPlateau` the `monitor` of each validation."""
+
     def __init__(self, phases: Sequence[PhaseState], monitor: str) -> None:
         self._phases, self._monitor = phases, monitor
 

@@ -8,6 +8,8 @@ from treadle.training.step.result import MOST_IDLE, Skip, StepResult
 
 
 class WatchSkips:
+    """Warns of the first skipped step, and raises when too many in a row, or a whole epoch, were skipped."""
+
     def __init__(self, position: Position, window_size: int) -> None:
         self._position, self._window_size = position, window_size
         self._last_skip: Skip | None = None

@@ -81,7 +81,7 @@ class Meter:
         self._metrics += result.metrics
         self._examples += result.window.examples
         self._data_wait += result.window.data_wait
-        if result.skip is None:
+        if result.stepped:
             self._grad_norms = result.grad_norms
             if result.window.step % _MOST_UNREAD == 0:
                 self.flush()

@@ -104,10 +104,15 @@ class StepResult(NamedTuple):
         return cls(window, skip=Skip.NO_BATCHES)
 
     @property
+    def stepped(self) -> bool:
+        """Whether the weights were updated."""
+        return self.skip is None
+
+    @property
     def dropped_for(self) -> Skip | None:
         """The reason, if gradients were computed and then thrown away."""
         reason = self.skip or self.phase_skip
-        return reason if reason and reason in (Skip.OVERFLOW, Skip.NON_FINITE) else None
+        return reason if reason in (Skip.OVERFLOW, Skip.NON_FINITE) else None
 
 
 NO_STEP = StepResult.without_batches(WindowInfo(step=0))  # for hooks, when they run though no window was read
