@@ -21,6 +21,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 import treadle
+from tests.distributed.updates import updates  # noqa: F401  (a scenario)
 from tests.helpers import Augmented, Crash, Hooks, Jitter, Weight, adversaries, log_of, outcome, stop_at, trainer_for
 from treadle import Loader, rank, ranks
 from treadle.data import ByLength, Stream

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import treadle
-from tests.distributed import scenarios
+from tests.distributed import scenarios, updates
 from tests.distributed.launching import torchrun
 from tests.distributed.scenarios import fitted, job
 from tests.helpers import Augmented, assert_close, assert_equal, checkpoints, stop_at, trainer_for
@@ -14,7 +14,7 @@ from tests.helpers import Augmented, assert_close, assert_equal, checkpoints, st
 pytestmark = pytest.mark.xdist_group("two ranks")
 
 NAMES = ["equivalence", "resuming", "elastic", "evaluation", "uneven", "buffers", "troubles", "printing", "sharding"]
-NAMES += ["phases"]
+NAMES += ["phases", "updates"]
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +45,22 @@ def test_phases_do_so_too(results):
     assert_equal(second, first)
     assert_equal(first["resumed"], first["whole"])
     assert_close(first, scenarios.phases())
+
+
+@pytest.mark.parametrize("name", updates.LIKE_ONE_PROCESS | updates.WITH_STATE_ON_EACH_RANK)
+def test_closures_modes_averages_and_stateful_steps_work_on_ranks(results, name):
+    first, second = (each[name] for each in results("updates"))
+    assert_equal(second, first)
+    assert_equal(first["resumed"], first["whole"])
+    if name in updates.LIKE_ONE_PROCESS:
+        alone = updates.fitted(updates.LIKE_ONE_PROCESS[name])
+        assert_close([first["whole"]["model"], first["whole"]["history"]], [alone["model"], alone["history"]])
+
+
+def test_a_buffer_that_the_first_pass_creates_follows_rank_0_after_each_step(results):
+    first, second = (each["late buffer"] for each in results("updates"))
+    assert len(first) == 6
+    assert_equal(second, first)
 
 
 def test_resuming_is_exact(results):

@@ -36,7 +36,7 @@ def is_random_by_design(first: Any, second: Any, *, has_targets: bool) -> bool:
 
 def _arrays_in(example: Any, *, splits_stacks: bool) -> dict[str, Tensor]:
     """An example's arrays by name, without its masks. Two views may come stacked in one."""
-    arrays = {}
+    arrays: dict[str, Tensor] = {}
     for name, leaf in leaves_of(example):
         is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fi"
         array = torch.from_numpy(leaf.copy()) if is_numeric else leaf

@@ -162,7 +162,7 @@ class WandB(Logger):
             # W&B cannot delete lost steps. Resuming repeats them with the same values, so do not send them again.
             self._sent |= before["sent"]
         options["settings"] = self._settings()
-        self._wandb_run = self._wandb.init(project=self.project, **options)
+        self._wandb_run: Any = self._wandb.init(project=self.project, **options)
         self._first_step = self._wandb_run.step
         self._note_sent()
         self._wandb_run.config.update(dict(start.config), allow_val_change=True)
