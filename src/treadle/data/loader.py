@@ -228,32 +228,35 @@ class Loader(Generic[T_co]):
     def _next_epoch(self) -> Batches:
         """Start the next epoch now, and return its batches with their example counts."""
         pipeline = self._pipeline
-        if (run_epoch := WRAPPED_EPOCH.get()) is not None:
+        if (run_epoch := WRAPPED_EPOCH.get()) is not None:  # the run keeps the position
             seed = draw_seed() ^ (self._seed if pipeline.seed_is_given else 0)
-            return self._tracked(pipeline, None, *pipeline.read(seed, run_epoch, 0))
+            _, batches = pipeline.read(seed, run_epoch, 0)
+            return _without_placeholders(pipeline.preserving_generators(batches))
         if self._started:  # the last epoch was broken off
-            self._epoch, self._batch = self._epoch + 1, 0
+            self._end_epoch()
         self._started = True
-        return self._tracked(pipeline, self._epoch, *pipeline.read(self._seed, self._epoch, self._batch))
+        length, batches = pipeline.read(self._seed, self._epoch, self._batch)
+        batches = pipeline.preserving_generators(batches)
+        return _without_placeholders(self._advancing_position(batches, self._epoch, length))
 
-    def _tracked(self, pipeline: "Pipeline", epoch: int | None, length: int | None, batches: Batches) -> Batches:
-        """Yield `batches`, advancing the Loader's position and preserving the caller's generators."""
-        reseeds_here = pipeline.fetcher.runs_user_code and pipeline.manager.requested in (0, "auto")
-        preserving: Any = preserved_generators if reseeds_here else contextlib.nullcontext
+    def _advancing_position(self, batches: Batches, epoch: int, length: int | None) -> Batches:
+        """Yield an epoch's batches, and move the position past each, unless a later `iter()` has taken over."""
         with contextlib.closing(batches):
-            while True:
-                with preserving():
-                    item = next(batches, None)
-                if self._epoch == epoch:  # unless a later `iter()` has taken over
-                    if item is None and self._batch == 0:
-                        raise DataError(why_no_batches(self, "the loader"))
+            for item in batches:
+                if self._epoch == epoch:
                     self._batch += 1
-                    if item is None or self._batch == length:
-                        self._epoch, self._batch, self._started = self._epoch + 1, 0, False
-                if item is None:
-                    return
-                if is_something(item):
-                    yield item
+                    if self._batch == length:
+                        self._end_epoch()
+                yield item
+        if self._epoch == epoch:  # its length was not known
+            if self._batch == 0:
+                raise DataError(why_no_batches(self, "the loader"))
+            self._end_epoch()
+
+    def _end_epoch(self) -> None:
+        self._epoch += 1
+        self._batch = 0
+        self._started = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -292,13 +295,18 @@ class Pipeline:
             self.fetcher.set_epoch(seed, epoch)  # here as well as in workers: the dataset's length may depend on it
         self.fetcher.refresh()
         order = dataclasses.replace(self.order, share=share, earlier=earlier)
-        length, batches = self.reader.read(order, self.manager, seed, epoch, start)
+        length, batches = self.reader.read(order, self.fetcher, self.manager, seed, epoch, start)
         if self.fetcher.skips_errors:
             batches = self.skips.counting(batches, self.fetcher.skipped, is_whole_epoch=start == 0)
         wants_pinning = pin or self.manager.options.pin_memory
         if wants_pinning and torch.accelerator.is_available() and not torch.backends.mps.is_available():
             batches = self._pinned(batches, pinned_slots)
         return length, batches
+
+    def preserving_generators(self, batches: Batches) -> Batches:
+        """Yield `batches`, and put the caller's global generators back after loading each."""
+        reseeds_here = self.fetcher.runs_user_code and self.manager.requested in (0, "auto")
+        return _preserving_generators(batches) if reseeds_here else batches
 
     def _pinned(self, batches: Batches, slots: PinnedSlots) -> Batches:
         with contextlib.closing(slots), contextlib.closing(batches):
@@ -335,6 +343,22 @@ class _EpochIterator(Iterator[Any]):
 
     def close(self) -> None:
         self._batches.close()
+
+
+def _preserving_generators(batches: Batches) -> Batches:
+    with contextlib.closing(batches):
+        while True:
+            with preserved_generators():
+                item = next(batches, None)
+            if item is None:
+                return
+            yield item
+
+
+def _without_placeholders(batches: Batches) -> Batches:
+    """Leave out the batches whose examples were all skipped."""
+    with contextlib.closing(batches):
+        yield from filter(is_something, batches)
 
 
 def _reader_for(dataset: Any) -> Reader:

@@ -40,11 +40,11 @@ class Share:
     """One rank's part of the batches."""
 
     rank: int = 0
-    count: int = 1
+    world_size: int = 1
     confirm: Callable[[Any], None] = _accept  # that the beginning of an epoch is the same on all ranks
 
     def has(self, number: int) -> bool:
-        return number % self.count == self.rank
+        return number % self.world_size == self.rank
 
 
 ALL = Share()
@@ -63,10 +63,6 @@ class Communicator:
         self._after_failure: list[Callable[[], None]] = []
         self._own_flags: Callable[[], Sequence[float]] = lambda: _NO_FLAGS
         self._flags: Sequence[float] = _NO_FLAGS
-
-    @property
-    def count(self) -> int:
-        return self.world_size
 
     @property
     def share(self) -> Share:

@@ -100,8 +100,13 @@ class Stream(IterableDataset[Any]):
     def _once_in_order(self) -> Self:
         ordered = copy.copy(self)
         if is_stream(self):
-            ordered.shuffle, ordered.endless, ordered.lanes = False, False, 1
+            ordered._put_in_order()
         return ordered
+
+    def _put_in_order(self) -> None:
+        self.shuffle = False
+        self.endless = False
+        self.lanes = 1
 
     def _listed_files(self) -> list[str]:
         return paths_among(self.shards)

@@ -37,6 +37,13 @@ class IteratorPosition:
     ended: bool = False
     state: Any = None  # the dataset's `state_dict`, if it has one and a worker holds the dataset
 
+    def advance(self, item: Counted | None, ended: bool, state: Any) -> None:
+        """Move past an answer of the iterator: its batch if it had one, whether it has ended, and its state."""
+        if item is not None:
+            self.batches += 1
+        self.ended = ended
+        self.state = state
+
 
 class EpochSpec(NamedTuple):
     """What all iterators of an epoch have in common."""
@@ -79,7 +86,7 @@ class IterableReader(Reader):
         self._is_resuming = True
         self._reads_in_process = False
 
-    def read(self, order: Order, manager: WorkerManager, seed: int, epoch: int, start: int) -> Epoch:
+    def read(self, order: Order, fetcher: Fetcher, manager: WorkerManager, seed: int, epoch: int, start: int) -> Epoch:
         manager.fix_count_at_one("an IterableDataset's batches could depend on the count. Give a number for more")
         self._earlier = self._earlier if start else ()
         spec = EpochSpec(seed, epoch, order.batch_size or 1, order.drop_last, earlier=self._earlier)
@@ -136,11 +143,10 @@ class IterableReader(Reader):
                 prefetch(index)
             while unfinished := [index for index, position in enumerate(positions) if not position.ended]:
                 index = min(unfinished, key=lambda index: positions[index].batches)
-                position = positions[index]
-                item, position.ended, position.state = pool[index].receive()
+                item, ended, state = pool[index].receive()
+                positions[index].advance(item, ended, state)
                 prefetch(index)
                 if item is not None:
-                    position.batches += 1
                     yield item
                     manager.check_open(pool)
 
@@ -276,7 +282,7 @@ def with_earlier_size(state: dict[str, Any], batches: int, size: int) -> dict[st
 
 
 def _open_iterator(worker_state: WorkerState, spec: EpochSpec, index: int, position: IteratorPosition) -> None:
-    worker_state.iterators[0] = _BatchIterator(worker_state.fetcher, spec, index, position)
+    worker_state.keep(0, _BatchIterator(worker_state.fetcher, spec, index, position))
 
 
 def _probe(worker_state: WorkerState, spec: EpochSpec, index: int, may_read_alone: bool) -> tuple[set[str], bytes]:

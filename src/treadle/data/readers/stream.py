@@ -11,7 +11,7 @@ from typing import Any, Self
 from torch.utils.data import get_worker_info
 
 from treadle.core.errors import note
-from treadle.data.fetching.fetcher import NOTHING, Batches, Counted
+from treadle.data.fetching.fetcher import NOTHING, Batches, Counted, Fetcher
 from treadle.data.readers.indexed import Epoch, Reader
 from treadle.data.readers.lanes import (
     Cursor,
@@ -52,6 +52,22 @@ class StreamPosition:
     batches: int = 0
     plan: Plan = field(default_factory=Plan)
 
+    def count_batch(self) -> None:
+        self.batches += 1
+
+    def move_lane(self, lane: int, cursor: Cursor | None, leftovers: list[RecordId]) -> None:
+        """Put a lane at its new cursor, and keep the records that it read without filling a batch."""
+        self.cursors[lane] = cursor
+        self.leftovers += leftovers
+
+    def drop_leftovers(self, count: int) -> None:
+        del self.leftovers[:count]
+
+    def start_next_cycle(self, lanes: int) -> None:
+        self.cycle += 1
+        self.cursors = [Cursor()] * lanes
+        self.plan = self.plan._replace(lanes=())
+
     def state_dict(self) -> dict[str, Any]:
         cursors = [each and (each.batches, each.blocks, each.spans, each.taken, each.after) for each in self.cursors]
         state = {"cursors": cursors, "lap": self.cycle, "loose": list(self.leftovers), "given": self.batches}
@@ -78,7 +94,7 @@ class StreamReader(Reader):
         self._position = StreamPosition.loaded(state)
         self._is_resuming = True
 
-    def read(self, order: Order, manager: WorkerManager, seed: int, epoch: int, start: int) -> Epoch:
+    def read(self, order: Order, fetcher: Fetcher, manager: WorkerManager, seed: int, epoch: int, start: int) -> Epoch:
         lanes = order.dataset.lanes
         lanes_fit = len(self._position.cursors) == lanes or bool(self._position.plan.lanes)
         is_at_start = start > 0 and self._position.batches == start and lanes_fit
@@ -119,7 +135,7 @@ class _Epoch:
                     self.open_lanes.clear()
                     manager.resize(pool, min(count, self.stream.lanes), self.seed, self.epoch)
                     for item in self._cycles(pool):
-                        self.position.batches += 1
+                        self.position.count_batch()
                         if self.position.batches > start:
                             yield item
                             manager.check_open(pool)
@@ -141,9 +157,7 @@ class _Epoch:
                 if position.leftovers and not self.order.drop_last:
                     yield self._from_leftovers(pool)
                 return
-            position.cycle += 1
-            position.cursors = [Cursor()] * self.stream.lanes
-            position.plan = position.plan._replace(lanes=())
+            position.start_next_cycle(self.stream.lanes)
             self.cycle_has_records = False
             self.open_lanes.clear()
             for lane in range(self.stream.lanes):  # the new cycle first completes the last one's partial batch
@@ -189,8 +203,8 @@ class _Epoch:
             item = NOTHING
         elif isinstance(item, PendingBatch):
             item = make_batch(self.manager.fetcher, *item)
-        self.position.cursors[lane] = cursor if item or len(records) == count else None
-        self.position.leftovers += [record[:3] for record in records]
+        has_ended = not item and len(records) < count
+        self.position.move_lane(lane, None if has_ended else cursor, [record[:3] for record in records])
         self.leftover_records |= {record[:3]: record for record in records if isinstance(record, Record)}
         self.cycle_has_records |= bool(item or records)
         return item  # type: ignore[no-any-return]
@@ -205,7 +219,7 @@ class _Epoch:
             item = pool[0].receive()
         for each in leftovers[: self.batch_size]:
             self.leftover_records.pop(each, None)
-        del leftovers[: self.batch_size]
+        self.position.drop_leftovers(self.batch_size)
         return item
 
 
@@ -215,7 +229,7 @@ def _take(
     """Read `count` records of a lane. Returns a batch of them or None, any that made no batch, and the new cursor."""
     worker.fetcher.set_epoch(*key[:2])
     if start is not None:
-        worker.iterators[index] = Lane(worker.fetcher, key, index, *start)
+        worker.keep(index, Lane(worker.fetcher, key, index, *start))
     lane = worker.iterators[index]
     records = lane.take(count)
     if want is not Want.RECORDS and len(records) == count:

@@ -23,34 +23,36 @@ from treadle.data.sources.source import PER_RANK, BatchSource, rank_count_change
 from treadle.distributed.communicator import Communicator, Share
 
 
-def shard_source(source: BatchSource, ranks: Communicator) -> BatchSource:
+def shard_source(source: BatchSource, communicator: Communicator) -> BatchSource:
     """A source that gives this rank its share of `source`'s batches."""
-    if ranks.count == 1:
+    if communicator.world_size == 1:
         return source
     data = source.data
     is_loader = isinstance(source, LoaderSource)
     is_shardable_stream = is_loader and is_stream(data.dataset)
     if not (is_map_style(data) or is_shardable_stream):
-        return ShardedIterableSource(source, ranks)
+        return ShardedIterableSource(source, communicator)
     shards = _stream_digest(data.dataset) if is_shardable_stream else None
-    described = ranks.all_gather_object(source.describe() | {"seed": None, "shards": shards})
+    described = communicator.all_gather_object(source.describe() | {"seed": None, "shards": shards})
     differing = [name for name in described[0] if any(each.get(name) != described[0][name] for each in described)]
     if differing and is_shardable_stream:
-        return ShardedIterableSource(source, ranks)
+        return ShardedIterableSource(source, communicator)
     if differing:
         raise ConfigError(
             f"{source.name} is not the same on all ranks: it differs in {', '.join(differing)}. Call treadle.seed "
             "before making or splitting the data, and give every rank all of it: dividing it is the Trainer's job."
         )
     generators = generators_of(*source.samplers, *([] if is_loader else [data]))
-    for generator, state in zip(generators, ranks.broadcast([each.get_state() for each in generators]), strict=True):
+    states = communicator.broadcast([each.get_state() for each in generators])
+    for generator, state in zip(generators, states, strict=True):
         generator.set_state(state)
-    share = Share(ranks.rank, ranks.count, functools.partial(_check_same_order, source.name, ranks))
+    check_order = functools.partial(_check_same_order, source.name, communicator)
+    share = Share(communicator.rank, communicator.world_size, check_order)
     return (LoaderSource if is_loader else ShardedDataLoaderSource)(data, source.name, share)
 
 
-def _check_same_order(name: str, ranks: Communicator, order: Any) -> None:
-    if len(set(ranks.all_gather_object(digest(order)))) > 1:
+def _check_same_order(name: str, communicator: Communicator, order: Any) -> None:
+    if len(set(communicator.all_gather_object(digest(order)))) > 1:
         raise ConfigError(
             f"the sampler of {name} gives each rank another order, so dividing it would drop and repeat examples. Make "
             "it give all examples alike on every rank: seed it, or use the global generators, and ignore the rank."
@@ -84,7 +86,7 @@ class ShardedDataLoaderSource(DataLoaderSource):
         sampler.call_before_each(None if loader.num_workers else functools.partial(reseed, seed, RngStream.LOAD, epoch))
         count_batch = self._batch_counter()
         next_number = start
-        for number, batch in zip(itertools.count(self.share.rank, self.share.count), self._iterate(loader)):
+        for number, batch in zip(itertools.count(self.share.rank, self.share.world_size), self._iterate(loader)):
             if self._replay_check is not None:
                 self._replay_check.see(number, batch)
             if number >= start:
@@ -127,11 +129,11 @@ class ShardedIterableSource(BatchSource):
     If all ranks start with the same batch, each reads everything and keeps its share. If not, each uses all it reads.
     """
 
-    def __init__(self, source: BatchSource, ranks: Communicator) -> None:
+    def __init__(self, source: BatchSource, communicator: Communicator) -> None:
         super().__init__(source.data, source.name)
         self.inner = type(source)(source.data, source.name, may_be_empty=True)  # another rank may have the batches
-        self.ranks = ranks
-        self._lengths_differ = len(set(ranks.all_gather_object(self.inner.length))) > 1
+        self.communicator = communicator
+        self._lengths_differ = len(set(communicator.all_gather_object(self.inner.length))) > 1
         self.length = None if self._lengths_differ else self.inner.length
         self._is_presharded: bool | None = None  # unknown until the first batch
         self._number = 0  # of the next batch, counted over all ranks
@@ -174,14 +176,14 @@ class ShardedIterableSource(BatchSource):
             self.inner.open(seed, epoch, self._local_taken if self._is_presharded else start, ahead=ahead, pin=pin)
 
     def take(self, count: int) -> tuple[list[Counted], bool]:
-        share = self.ranks.share
+        share = self.communicator.share
         local = self._detect_sharding() if self._is_presharded is None else []
-        wanted = max(count // share.count if self._is_presharded else count, 1)
+        wanted = max(count // share.world_size if self._is_presharded else count, 1)
         local += self._take_local(wanted - len(local))
-        sizes, ends = zip(*self.ranks.all_gather(len(local), self._local_ended), strict=True)
+        sizes, ends = zip(*self.communicator.all_gather(len(local), self._local_ended), strict=True)
         if self._is_presharded:
             local += [NOTHING] * (int(max(sizes)) - len(local))
-            window = [item if rank == share.rank else NOTHING for item in local for rank in range(share.count)]
+            window = [item if rank == share.rank else NOTHING for item in local for rank in range(share.world_size)]
         elif len(set(sizes)) > 1:
             raise DataError(
                 f"{self.name} began with the same batch on all ranks, so it was divided among them, but it ends sooner "
@@ -198,7 +200,8 @@ class ShardedIterableSource(BatchSource):
         return window, all(ends)
 
     def epoch(self, seed: int, *, pin: bool = False) -> Batches:
-        return self._whole_epoch(seed, pin, self.ranks.count, generators_of(self.data, *self.inner.samplers))
+        generators = generators_of(self.data, *self.inner.samplers)
+        return self._whole_epoch(seed, pin, self.communicator.world_size, generators)
 
     def close(self) -> None:
         self.inner.close()
@@ -209,13 +212,13 @@ class ShardedIterableSource(BatchSource):
         if not self._is_presharded or (is_between_epochs and self.inner.survives_failure):
             return self.inner.state_dict()
         local = {"taken": self._local_taken, "ended": self._local_ended, "state": self.inner.state_dict()}
-        return {PER_RANK: self.ranks.all_gather_object(local)}
+        return {PER_RANK: self.communicator.all_gather_object(local)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if PER_RANK in state:
-            if len(state[PER_RANK]) != self.ranks.count:
+            if len(state[PER_RANK]) != self.communicator.world_size:
                 raise rank_count_changed(self.name)
-            local = state[PER_RANK][self.ranks.rank]
+            local = state[PER_RANK][self.communicator.rank]
             self._local_taken, self._local_ended, state = local["taken"], local["ended"], local["state"]
             self._is_presharded = self._has_local_position = True
             self.length = None
@@ -224,11 +227,11 @@ class ShardedIterableSource(BatchSource):
     def _detect_sharding(self) -> list[Counted]:
         """Read the first batch, compare it across ranks, and return it."""
         first = self._take_local(1)
-        self._is_presharded = self._lengths_differ or len(set(self.ranks.all_gather_object(digest(first)))) > 1
+        self._is_presharded = self._lengths_differ or len(set(self.communicator.all_gather_object(digest(first)))) > 1
         if self._is_presharded:
             if self._number:
                 raise rank_count_changed(self.name)
-            if self.ranks.rank == 0:
+            if self.communicator.rank == 0:
                 note(f"{self.name} gives each rank other batches, so each uses all of its own.")
             self.length = None
         return first

@@ -42,6 +42,10 @@ class WorkerState:
     fetcher: Fetcher
     iterators: dict[int, Any] = field(default_factory=dict)  # over an IterableDataset, or a Stream's lanes
 
+    def keep(self, index: int, iterator: Any) -> None:
+        """Hold an iterator for later tasks, in place of any that had this index."""
+        self.iterators[index] = iterator
+
 
 class WorkerConfig(NamedTuple):
     """What a worker is told when it starts."""

@@ -10,7 +10,7 @@ import operator
 import re
 import zlib
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -120,9 +120,8 @@ def _read_parquet(path: Path, options: FormatOptions, may_be_numeric: Callable[[
     declared = [name for name in names if pa.types.is_dictionary(columns[name].type)]
     cells = Cells(path, columns, functools.partial(operator.add, 1), unnamed=unnamed, declared=declared)
     textual = [name for name in names if cells.is_text(name) and name not in declared and may_be_numeric(name)]
-    cells.decimal = options.decimal or numerals.decimal_mark(map(cells.text, textual))
-    cells.ambiguous_marks = "" if cells.decimal else ",."
-    return cells
+    decimal = options.decimal or numerals.decimal_mark(map(cells.text, textual))
+    return replace(cells, decimal=decimal, ambiguous_marks="" if decimal else ",.")
 
 
 class _CsvReader:
@@ -210,11 +209,21 @@ class _CsvReader:
     def _parse(self, types: dict[str, Any], decimal: str) -> Any:
         delimiter = self.layout.delimiter
         block = max(2**20, 400 * self.body)  # must hold a whole row, and a long header suggests long rows
-        parse = pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=self.has_quotes)
-        read = pyarrow.csv.ReadOptions(column_names=self.names, block_size=min(block if types else 64 * block, 2**30))
-        if not types:  # the slow path skips blank rows
-            read.use_threads = False  # Arrow's threads must not hold a Python callback: see `_arrow_file`
-            parse.invalid_row_handler = lambda row: "error" if row.text.replace(delimiter, "").strip() else "skip"
+
+        def skip_if_blank(row: Any) -> str:
+            return "error" if row.text.replace(delimiter, "").strip() else "skip"
+
+        is_typed = bool(types)
+        parse = pyarrow.csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=self.has_quotes,
+            invalid_row_handler=None if is_typed else skip_if_blank,
+        )
+        read = pyarrow.csv.ReadOptions(
+            column_names=self.names,
+            block_size=min(block if is_typed else 64 * block, 2**30),
+            use_threads=is_typed,  # Arrow's threads must not hold a Python callback: see `_arrow_file`
+        )
         return pyarrow.csv.read_csv(
             _arrow_file(memoryview(self.data)[self.body :]),
             read,
