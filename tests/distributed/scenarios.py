@@ -242,6 +242,35 @@ class Twelve(IterableDataset):
         return iter(values[rank() :: ranks()][info.id :: info.num_workers] if self.shards_itself else values)
 
 
+def own_file(header):
+    """A file for each rank, all of which begin alike."""
+    return [100.0] * header + [1.0 + 2 * rank(), 2.0 + 2 * rank()]
+
+
+class OwnFile(IterableDataset):
+    def __init__(self, header):
+        self.header = header
+
+    def __iter__(self):
+        return iter(own_file(self.header))
+
+
+class OwnFileWithState(OwnFile):
+    at = 0
+
+    def __iter__(self):
+        for value in own_file(self.header)[self.at :]:
+            self.at += 1
+            yield value
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
 class Halving:
     def __len__(self):
         return 2
@@ -271,6 +300,15 @@ def uneven():
         "own shards": used(Loader(Stream([rank()], shard, transform=float), 2)),
         "twelve": used(Loader(Twelve(False), 2, num_workers=2)),
         "twelve, sharded": used(Loader(Twelve(True), 2, num_workers=2)),
+        "same token": used(Loader(OwnFile(1))),
+        "same token, stock": used(DataLoader(OwnFile(1))),
+        "same token, list": used(list(torch.tensor(own_file(1)).split(1))),
+        "same token, stream": used(Loader(Stream([1], own_file))),
+        "same token, generator": used(torch.tensor([value]) for value in own_file(1)),
+        "same token, state": used(Loader(OwnFileWithState(1)), pauses=(1, 3), epochs=2, run_dir="state"),
+        "same header": used(Loader(OwnFile(4)), epochs=2),
+        "same header, resumed": used(Loader(OwnFile(4)), pauses=(1, 2, 3, 6, 8, 9), epochs=2, run_dir="header"),
+        "cut short": attempt(lambda: used(Loader(OwnFile(4 + rank()), batch_transform=torch.ones_like))),
         "other data": attempt(lambda: used(Loader(torch.arange(4.0) + rank(), shuffle=True))),
         "other order": [
             attempt(lambda kind=kind: used(kind(torch.arange(4.0), sampler=Halving()))) for kind in (Loader, DataLoader)

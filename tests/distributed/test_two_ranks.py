@@ -94,6 +94,10 @@ def test_evaluation_has_each_example_once_and_predictions_are_in_order(results):
         ("own generator", range(12), 3, -16.5),
         ("twelve", range(12), 3, -16.5),
         ("twelve, sharded", range(12), 4, None),
+        *[(f"same token{kind}", [100, 100, 1, 2, 3, 4], 3, -105) for kind in ("", ", stock", ", list", ", stream")],
+        ("same token, generator", [100, 100, 1, 2, 3, 4], 2, -(51 + 3)),
+        ("same token, state", [100, 100, 1, 2, 3, 4] * 2, 5, -(51 + 3 + 105)),
+        ("same header", ([100] * 8 + [1, 2, 3, 4]) * 2, 12, -810),
     ],
 )
 def test_each_batch_of_uneven_data_is_used_once(results, case, values, steps, weight):
@@ -103,11 +107,17 @@ def test_each_batch_of_uneven_data_is_used_once(results, case, values, steps, we
     assert weight is None or first["weight"] == pytest.approx(weight)
 
 
+def test_ranks_that_only_begin_alike_resume_exactly(results):
+    for each in results("uneven"):
+        assert each["same header, resumed"] == each["same header"]
+
+
 def test_data_that_differs_by_accident_or_is_nowhere_is_refused(results):
     for each in results("uneven"):
         assert "not the same on all ranks" in each["other data"]
         assert all("another order" in message for message in each["other order"])
         assert "gave no batches" in each["no data"]
+        assert "ends sooner on one" in each["cut short"]
 
 
 def test_a_position_in_each_ranks_own_data_does_not_carry_over_to_one(folder):

@@ -202,6 +202,11 @@ def iter_with_batch_sampler(loader: Any, sampler: Any) -> Iterator[Any]:
     return batches
 
 
+def persistent_iterator(loader: Any) -> Any:
+    """The iterator that holds a `DataLoader`'s persistent workers, or None if it has none."""
+    return getattr(loader, "_iterator", None) if loader.persistent_workers else None
+
+
 def end_persistent_workers(loader: Any) -> None:
     """Drop the iterator that keeps a `DataLoader`'s persistent workers alive."""
     loader._iterator = None

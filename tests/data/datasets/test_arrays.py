@@ -119,10 +119,9 @@ def test_a_subset_edited_between_epochs_is_followed():
     assert next(iter(loader))[0].tolist() == [7, 8, 9]
 
 
-def test_a_dataset_that_outgrows_the_copy_in_persistent_workers_is_an_error():
+def test_a_dataset_that_outgrows_the_copy_in_persistent_workers_is_followed():
     dataset = TensorDataset(torch.arange(2))
     with Loader(dataset, 4, num_workers=1, persistent_workers=True) as loader:
         list(loader)
         dataset.tensors = (torch.arange(4),)
-        with pytest.raises(treadle.DataError, match="do not fit 2 examples"):
-            list(loader)
+        assert next(iter(loader))[0].tolist() == [0, 1, 2, 3]

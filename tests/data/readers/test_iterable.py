@@ -98,6 +98,76 @@ def test_one_that_shards_without_asking_for_the_count_loses_nothing_and_is_warne
             assert sorted(loader) == list(range(12))
 
 
+FILES = [[0, 1, 2], [0, 3, 4], [0, 5, 6]]
+ALL_NINE = [0, 0, 0, 1, 2, 3, 4, 5, 6]
+
+
+def asking_late(info):
+    yield 0
+    yield from FILES[info.id][1:]
+
+
+def unsharded():
+    return pytest.warns(treadle.TreadleWarning, match="unsharded-iterable")
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 4])
+@pytest.mark.parametrize(
+    "dataset", [From(lambda info: FILES[info.id]), From(asking_late), ChainDataset([From(lambda info: FILES[info.id])])]
+)
+def test_files_that_begin_with_the_same_token_are_all_read(dataset, batch_size):
+    with forked(dataset, batch_size, 3, persistent_workers=batch_size == 2) as loader, unsharded():
+        epochs = [sorted(torch.cat(list(loader)).tolist()) for _ in range(2)]
+    assert epochs == [ALL_NINE] * 2
+
+
+def test_so_are_those_that_are_chosen_by_the_count_too_or_in_worker_init_fn():
+    assert sorted(forked(From(lambda info: FILES[treadle.rank() * info.num_workers + info.id]), None, 3)) == ALL_NINE
+    given = []
+    with unsharded():
+        assert sorted(forked(From(lambda _: FILES[given[0]]), None, 3, worker_init_fn=given.append)) == ALL_NINE
+
+
+def test_a_header_that_outlasts_the_comparison_loses_nothing():
+    dataset = From(lambda info: [0] * 11_000 + [1 + info.id])
+    with unsharded():
+        assert torch.cat(list(forked(dataset, 500))).bincount().tolist() == [22_000, 1, 1]
+
+
+def naming_its_worker_at_the_end(info):
+    yield from shuffled(info)
+    print(f"worker {info.id} is done")
+
+
+@pytest.mark.parametrize("function", [lambda info: shuffled(info.id), naming_its_worker_at_the_end])
+def test_one_that_reads_the_id_without_sharding_comes_once(function):
+    loader = forked(From(function), 5)
+    assert [sorted(torch.cat(list(loader)).tolist()) for _ in range(2)] == [list(range(12))] * 2
+
+
+def test_an_endless_one_that_draws_and_does_not_shard_is_read_by_one_worker():
+    dataset = From(lambda _: iter(random.random, None))
+    batches = itertools.islice(forked(dataset, 100, worker_init_fn=random.seed, seed=0), 4)
+    assert_equal(list(batches), list(itertools.islice(Loader(dataset, 100, seed=0), 4)))
+
+
+def long_header(info):
+    yield from range(3)
+    yield from range(10 * info.id + 10, 10 * info.id + 12)
+
+
+@pytest.mark.filterwarnings(r"ignore:\[unsharded-iterable")
+@pytest.mark.parametrize("consumed", [2, 4, 7, 10])
+def test_workers_that_join_in_mid_epoch_resume_exactly(consumed):
+    loader, resumed = forked(From(long_header)), forked(From(long_header))
+    batches = endlessly(loader)
+    given = list(itertools.islice(batches, consumed))
+    resumed.load_state_dict(loader.state_dict())
+    rest = list(itertools.islice(batches, 20 - consumed))
+    assert list(itertools.islice(endlessly(resumed), 20 - consumed)) == rest
+    assert given + rest == [0, 1, 2, 0, 1, 2, 10, 20, 11, 21] * 2
+
+
 def test_a_worker_init_fn_that_does_not_shard_leaves_one_reader():
     assert sorted(forked(From(shuffled), worker_init_fn=random.seed)) == list(range(12))
 

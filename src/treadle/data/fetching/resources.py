@@ -21,11 +21,11 @@ from treadle.data.fetching.per_worker import per_worker
 
 MANY_GENERATORS = 16
 
-_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _GLOBAL = (torch.default_generator, random.seed.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 _HANDLES = {("sqlite3", "Connection"), ("sqlite3", "Cursor"), ("h5py", "File"), ("h5py", "Dataset")}
 _PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor)
-_OPAQUE = (type, types.ModuleType, logging.Logger, logging.Handler, per_worker)
+OPAQUE = (type, types.ModuleType, logging.Logger, logging.Handler, per_worker)
 _MOST_OBJECTS = 20_000  # to visit in one search
 _MOST_DEPTH = 12
 _SHORT = 64  # items. A longer container is searched last
@@ -52,13 +52,13 @@ def resources_of(roots: Mapping[str, Any]) -> DatasetResources:
         kind = type(value)
         if issubclass(kind, torch.Tensor) and not value.is_cpu:
             found.on_accelerator.append(name)
-        if issubclass(kind, _PLAIN + _OPAQUE) or id(value) in seen or len(seen) > _MOST_OBJECTS:
+        if issubclass(kind, _PLAIN + OPAQUE) or id(value) in seen or len(seen) > _MOST_OBJECTS:
             return
         seen.add(id(value))
-        if issubclass(kind, _GENERATORS):
+        if issubclass(kind, GENERATORS):
             if value not in _GLOBAL and kind is not random.SystemRandom:
                 found.generators[name] = value
-        elif _is_handle(value):
+        elif is_handle(value):
             found.handles.append(name)
         elif depth < _MOST_DEPTH:
             if kind in (list, tuple) and len(value) >= _LONG and not isinstance(value[0], int):
@@ -151,11 +151,11 @@ def _may_hold_more(item: Any) -> bool:
     """Whether an item of a long container is a dataset, a function, a generator or a handle, and not plain data."""
     is_dataset = hasattr(type(item), "__getitem__") or hasattr(type(item), "__iter__")
     return not isinstance(item, (*_PLAIN, list, tuple, Mapping)) and (
-        is_dataset or callable(item) or isinstance(item, _GENERATORS) or _is_handle(item)
+        is_dataset or callable(item) or isinstance(item, GENERATORS) or is_handle(item)
     )
 
 
-def _is_handle(value: Any) -> bool:
+def is_handle(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, io.IOBase | socket.socket):
         try:

@@ -4,28 +4,30 @@ A dataset that shards itself gets an iterator in each worker, and their batches 
 """
 
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from torch.utils.data import ChainDataset, IterDataPipe, get_worker_info
+from torch.utils.data import IterDataPipe
 
-from treadle.core.errors import note, warn
+from treadle.core.errors import warn
 from treadle.core.seeds import RngStream
 from treadle.data.fetching.fetcher import NO_EXAMPLE, Batches, Counted, Fetcher, wrap_error
 from treadle.data.fetching.resources import resources_of
+from treadle.data.fetching.snapshot import warn_of_stale_workers
 from treadle.data.hugging_face import is_shuffled_stream
 from treadle.data.protocol import has_state
 from treadle.data.readers.indexed import Epoch, Reader
 from treadle.data.readers.order import Order
 from treadle.data.readers.replay import Replay, remedy_for
+from treadle.data.readers.sharding import ShardingProbe, asked_so_far, describe, goes_by_id_alone
 from treadle.data.readers.sizes import EarlierSizes, size_of_batch
 from treadle.data.workers.child import WorkerState
 from treadle.data.workers.manager import WorkerManager
-from treadle.data.workers.pickling import Unsendable, dumps
+from treadle.data.workers.pickling import Unsendable
 from treadle.data.workers.pool import Pool
 
 
@@ -59,6 +61,10 @@ class EpochSpec(NamedTuple):
 Positions = list[IteratorPosition]
 
 
+class _ShardsLate(Exception):
+    """The only worker that reads the dataset has found, in mid-epoch, that it goes by the worker's id."""
+
+
 class IterableReader(Reader):
     calls_dataset_iter = True
 
@@ -71,17 +77,21 @@ class IterableReader(Reader):
         self._positions: Positions = []
         self._is_resuming = self._reads_in_process = self._has_warned = False
         self._iterators_for = {0: 1, 1: 1}  # the number of iterators for each worker count, once it is known
+        self._compared = {0, 1}  # the worker counts at which the workers' examples need no further comparing
+        self._lead = 0  # the batches that the first iterator gave in this epoch before others joined it
 
     def state_dict(self) -> dict[str, Any]:
         stored = [{"given": each.batches, "ended": each.ended, "state": each.state} for each in self._positions]
         if self.keeps_position and self._reads_in_process:
             stored[0]["state"] = self.dataset.state_dict()
         sizes = {"sizes": self._earlier} if self._earlier else {}
-        return {"readers": stored, **sizes, **self._replay.state_dict()}
+        lead = {"lead": self._lead} if self._lead else {}
+        return {"readers": stored, **sizes, **lead, **self._replay.state_dict()}
 
     def load_state_dict(self, state: Any) -> None:
         self._positions = [IteratorPosition(each["given"], each["ended"], each["state"]) for each in state["readers"]]
         self._earlier = state.get("sizes", ())
+        self._lead = state.get("lead", 0)
         self._replay.load_state_dict(state)
         self._is_resuming = True
         self._reads_in_process = False
@@ -89,6 +99,7 @@ class IterableReader(Reader):
     def read(self, order: Order, fetcher: Fetcher, manager: WorkerManager, seed: int, epoch: int, start: int) -> Epoch:
         manager.fix_count_at_one("an IterableDataset's batches could depend on the count. Give a number for more")
         self._earlier = self._earlier if start else ()
+        self._lead = self._lead if start else 0
         spec = EpochSpec(seed, epoch, order.batch_size or 1, order.drop_last, earlier=self._earlier)
         return None, self._batches(manager, spec, *self._starting_point(start))
 
@@ -109,7 +120,7 @@ class IterableReader(Reader):
     def _batches(
         self, manager: WorkerManager, spec: EpochSpec, positions: Positions, must_load: bool, replay: int
     ) -> Batches:
-        """The epoch without its first `replay` batches. If "auto" has to give up its worker, it replays up to there."""
+        """The epoch without its first `replay` batches. If other workers must take over, it replays up to there."""
         self._replay.begin(replay)
         while True:
             made = 0
@@ -127,23 +138,46 @@ class IterableReader(Reader):
                 return
             except Unsendable as error:
                 manager.fall_back_to_no_workers(error)
-                replay = max(made, replay)
+            except _ShardsLate:
+                self._lead = max(self._positions[0].batches, replay)
+                positions = self._with_all_workers(manager, spec, positions)
+            replay = max(made, replay)
+
+    def _with_all_workers(self, manager: WorkerManager, spec: EpochSpec, positions: Positions) -> Positions:
+        """The epoch's starting positions, with those of the other workers if they have examples of their own."""
+        with manager.pool() as pool:
+            iterators = self._probe(manager, pool, spec).compare_all({"id"})
+        if iterators == 1:  # otherwise each epoch begins with one worker, as it does after a resume
+            self._compared.add(manager.count)
+        return [*positions, *(IteratorPosition() for _ in range(iterators - len(positions)))]
+
+    def _probe(self, manager: WorkerManager, pool: Pool, spec: EpochSpec) -> ShardingProbe:
+        start = functools.partial(_start, spec._replace(sends_state=self.keeps_position))
+        return ShardingProbe(manager, pool, spec.seed, spec.epoch, spec.batch_size, start)
 
     def _interleave(self, manager: WorkerManager, spec: EpochSpec, positions: Positions, must_load: bool) -> Batches:
         with manager.pool(holds_state=self.keeps_position or manager.requested == "auto") as pool:
+            # Kept workers are not replaced, since their copies of the dataset may hold the state of its passes.
+            if changed := pool.unseen_changes(spec.seed, spec.epoch, additions=False):
+                remedy = "Make the change in the dataset's set_epoch(epoch), or call loader.close() after it."
+                warn_of_stale_workers(changed[0], remedy)
             self._positions = positions = self._open(manager, pool, spec, positions, must_load)
             self._reads_in_process = not pool.workers
             depth = math.ceil(manager.prefetch_depth(len(pool.workers)) / len(positions))
 
             def prefetch(index: int) -> None:
                 while len(pool[index].pending) < depth and not positions[index].ended:
-                    pool[index].send(_describe, _next_batch)
+                    pool[index].send(describe, _next_batch)
 
             for index in range(len(positions)):
                 prefetch(index)
             while unfinished := [index for index, position in enumerate(positions) if not position.ended]:
                 index = min(unfinished, key=lambda index: positions[index].batches)
-                item, ended, state = pool[index].receive()
+                if positions[0].batches < self._lead and not positions[0].ended:
+                    index = 0
+                item, ended, state, goes_by_id = pool[index].receive()
+                if goes_by_id and len(positions) == 1 and manager.count not in self._compared:
+                    raise _ShardsLate
                 positions[index].advance(item, ended, state)
                 prefetch(index)
                 if item is not None:
@@ -158,9 +192,11 @@ class IterableReader(Reader):
         if manager.count and not self._has_warned:
             self._warn_of_generators(manager)
         if iterators is None:
-            iterators, are_open = self._detect_sharding(manager, pool, spec._replace(sends_state=self.keeps_position))
-            self._iterators_for[manager.count] = iterators
-            if are_open:
+            probe = self._probe(manager, pool, spec)
+            iterators = self._iterators_for[manager.count] = probe.detect()
+            if probe.has_compared:
+                self._compared.add(manager.count)
+            if pool.workers:  # whose iterators are open
                 return [IteratorPosition() for _ in range(iterators)]
         workers = iterators if manager.count or iterators > 1 else 0
         if workers != len(pool.workers) or not workers:  # then no worker still holds the last epoch's state
@@ -171,43 +207,10 @@ class IterableReader(Reader):
         spec = spec._replace(sends_state=self.keeps_position and workers > 0)
         for index, position in enumerate(positions):
             start_at = position if must_load else IteratorPosition(position.batches)
-            pool[index].send(_describe, _open_iterator, spec, index, start_at)
+            pool[index].send(describe, _open_iterator, spec, index, start_at)
         for index in range(iterators):
             pool[index].receive()
         return positions
-
-    def _detect_sharding(self, manager: WorkerManager, pool: Pool, spec: EpochSpec) -> tuple[int, bool]:
-        """How many workers should iterate, and whether their iterators are already open.
-
-        A dataset shards itself if it can tell its workers apart, and gives them different first examples.
-        """
-        count, has_init_fn = manager.count, bool(manager.options.worker_init_fn)
-        asked: set[str] = set()  # the attributes of `get_worker_info()` that the dataset read
-        first_examples: set[bytes] = set()
-        pool.shrink()
-        if not isinstance(self.dataset, ChainDataset):  # some of whose parts may shard, and others not
-            for indices in (range(1), range(1, count)):  # the first worker alone may settle it
-                manager.resize(pool, indices.stop, spec.seed, spec.epoch, reported_count=count)
-                for index in indices:
-                    pool[index].send(_describe, _probe, spec, index, index == 0 and not has_init_fn)
-                for attributes, first in [pool[index].receive() for index in indices]:
-                    asked |= attributes
-                    first_examples.add(first)
-                if not (asked or has_init_fn):  # so every worker would do the same
-                    break
-        if len(first_examples) > 1:
-            if "num_workers" not in asked:
-                warn(
-                    "unsharded-iterable",
-                    "this IterableDataset gives each worker other examples, so all of them read it, as in DataLoader. "
-                    "But it never asks get_worker_info() for num_workers. Unless it shares out its examples in another "
-                    f"way, each comes {count} times: then pass num_workers=1.",
-                )
-            return count, True
-        note(f"One worker reads this IterableDataset, not {count}, as all begin with the same example.")
-        if len(pool.workers) > 1:
-            pool.shrink()
-        return 1, bool(pool.workers)
 
     def _warn_of_generators(self, manager: WorkerManager) -> None:
         self._has_warned = True
@@ -244,11 +247,8 @@ class _BatchIterator:
         fetcher, spec = self.fetcher, self.spec
         item = None
         if not self.ended:
-            size = (
-                size_of_batch(self.number, spec.earlier[self.index], spec.batch_size)
-                if spec.earlier
-                else spec.batch_size
-            )
+            earlier = spec.earlier[self.index] if self.index < len(spec.earlier) else ()
+            size = size_of_batch(self.number, earlier, spec.batch_size)
             with fetcher.seeded(spec.seed, spec.epoch, self.number, part=self.index):
                 examples = [*self.first, *itertools.islice(self._examples, size - len(self.first))]
                 self.first = []
@@ -260,6 +260,10 @@ class _BatchIterator:
             self.number += 1
             fetcher.warn_of_new_generators()
         return item, self.ended, fetcher.dataset.state_dict() if spec.sends_state else None
+
+    def ahead(self) -> Iterator[Any]:
+        """The examples from the first on, for a probe. Taking more than one spoils the iterator."""
+        return itertools.chain(self.first, self._examples) if self.first else iter(())
 
     def _read(self, position: int) -> Iterator[Any]:
         self.fetcher.set_progress(position)
@@ -277,29 +281,20 @@ def with_earlier_size(state: dict[str, Any], batches: int, size: int) -> dict[st
     given = [each["given"] for each in state["readers"]]
     while sum(given) > batches:  # loading failed in the middle of a step, whose batches are made again
         given[max(reversed(range(len(given))), key=given.__getitem__)] -= 1
-    earlier = state.get("sizes") or [()] * len(given)
-    return state | {"sizes": [[*sizes, (until, size)] for sizes, until in zip(earlier, given, strict=True)]}
+    earlier = itertools.chain(state.get("sizes", ()), itertools.repeat(()))
+    return state | {"sizes": [[*sizes, (until, size)] for sizes, until in zip(earlier, given, strict=False)]}
 
 
 def _open_iterator(worker_state: WorkerState, spec: EpochSpec, index: int, position: IteratorPosition) -> None:
     worker_state.keep(0, _BatchIterator(worker_state.fetcher, spec, index, position))
 
 
-def _probe(worker_state: WorkerState, spec: EpochSpec, index: int, may_read_alone: bool) -> tuple[set[str], bytes]:
-    """Open an iterator. Returns what the dataset read of `get_worker_info()`, and a hash of its first example."""
+def _start(spec: EpochSpec, worker_state: WorkerState, index: int) -> Iterator[Any]:
     _open_iterator(worker_state, spec, index, IteratorPosition())
-    info: Any = get_worker_info()
-    if may_read_alone and not info.asked:  # the dataset may yet ask later in the epoch
-        info.become_only_worker()
-    try:
-        return set(info.asked), blake2b(dumps(worker_state.iterators[0].first)).digest()
-    except Exception:  # examples that cannot be compared count as different
-        return set(info.asked), str(index).encode()
+    iterator: _BatchIterator = worker_state.iterators[0]
+    return iterator.ahead()
 
 
-def _next_batch(worker_state: WorkerState) -> Any:
-    return worker_state.iterators[0].next()
-
-
-def _describe(progress: int) -> str:
-    return "making a batch" if progress == NO_EXAMPLE else f"reading example {progress} of the dataset"
+def _next_batch(worker_state: WorkerState) -> tuple[Counted | None, bool, Any, bool]:
+    """The iterator's answer, and whether the dataset has taken a worker's share without asking of how many."""
+    return *worker_state.iterators[0].next(), goes_by_id_alone(asked_so_far())

@@ -47,6 +47,7 @@ class Prefetcher:
     def _from_workers(self) -> Batches:
         """Batches from workers, until the tasks run out or the worker count falls to 0."""
         with self.manager.pool() as pool:
+            self.manager.end_stale_workers(pool, self.seed, self.epoch)
             self._send_tasks(pool)
             while self.in_flight:
                 _, worker = self.in_flight[0]

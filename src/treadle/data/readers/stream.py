@@ -128,6 +128,7 @@ class _Epoch:
         """The batches from `start` on. `position` can restore any worker, so their count may change at any batch."""
         manager = self.manager
         with manager.pool() as pool:
+            manager.end_stale_workers(pool, self.seed, self.epoch)
             while True:
                 count = manager.count
                 try:

@@ -1,17 +1,19 @@
 """The sources for torch's DataLoader and for Treadle's Loader."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import BatchSampler, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, IterableDataset, IterDataPipe, default_collate
 
 from treadle.core.batch import count_examples
 from treadle.core.digests import digest
-from treadle.core.torch_compat import copy_data_loader
+from treadle.core.torch_compat import copy_data_loader, persistent_iterator
 from treadle.data.datasets.stream import is_stream
 from treadle.data.encoding import Encoding, encoding_of
 from treadle.data.fetching.fetcher import Batches, Counted
+from treadle.data.fetching.snapshot import Snapshot, differences, snapshot, warn_of_stale_workers
 from treadle.data.fingerprint import fingerprint, paths_among, sampler_fingerprint
 from treadle.data.hugging_face import stream_fingerprint
 from treadle.data.loader import Loader, counted_epoch, pipeline_of, why_no_batches
@@ -23,6 +25,9 @@ from treadle.data.readers.sizes import ResizedBatches, examples_before
 from treadle.data.sources.counting import with_sizes
 from treadle.data.sources.source import BatchSource
 from treadle.distributed.communicator import ALL, Share
+
+# By a DataLoader's iterator: what its persistent workers have a copy of. They outlive a call of `fit`.
+_copied = weakref.WeakKeyDictionary[Any, Snapshot]()
 
 
 class _DatasetSource(BatchSource):
@@ -89,9 +94,10 @@ class DataLoaderSource(_DatasetSource):
         return length_of(sampler.sampler) if self.data.in_order and type(sampler) is BatchSampler else None
 
     def _iterate(self, data: Any) -> Iterator[Any]:
-        if self._examples_in_even_batches() is not None:
-            return super()._iterate(data)
-        return map(self._noting_size, with_sizes(data))
+        has_even_batches = self._examples_in_even_batches() is not None
+        batches = iter(data) if has_even_batches else map(self._noting_size, with_sizes(data))
+        _check_persistent_workers(data)
+        return batches
 
     def _noting_size(self, item: tuple[Any, int | None]) -> Any:
         batch, self._latest_size = item
@@ -108,6 +114,20 @@ class DataLoaderSource(_DatasetSource):
     def _count_contents(self, batch: Any) -> int:
         lists_are_fields = self.data.collate_fn is default_collate
         return count_examples(tuple(batch) if lists_are_fields and type(batch) is list else batch)
+
+
+def _check_persistent_workers(loader: Any) -> None:
+    """Warn if the dataset has changed since a DataLoader's persistent workers got their copy of it."""
+    iterator = persistent_iterator(loader)
+    if iterator is None or isinstance(loader.dataset, IterDataPipe):  # whose seeds torch changes in every process
+        return
+    now = snapshot({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
+    if changed := differences(_copied.get(iterator, now), now, additions=False):
+        warn_of_stale_workers(
+            changed[0],
+            "Pass persistent_workers=False, or use treadle.Loader, which calls the dataset's set_epoch in each worker.",
+        )
+    _copied[iterator] = now
 
 
 class LoaderSource(_DatasetSource):

@@ -41,6 +41,7 @@ class WorkerManager:
     ledger: SlotLedger = field(default_factory=SlotLedger)
     _busy: set[Pool] = field(default_factory=set)
     _has_warned: bool = False
+    _has_noted_restart: bool = False
 
     def __post_init__(self) -> None:
         self._stats = WorkerStats(self.fetcher.skipped)
@@ -65,15 +66,16 @@ class WorkerManager:
     @contextlib.contextmanager
     def pool(self, *, holds_state: bool = False) -> Iterator[Pool]:
         """The kept pool, or an empty one. Workers that hold a dataset's state are kept only after a complete epoch."""
+        may_be_kept = self.options.persistent_workers or holds_state
         pool, self._idle = self._idle, None  # a second iterator at the same time needs workers of its own
         if pool is None or pool.owner != os.getpid():
-            pool = Pool(self.fetcher, self.options, self._stats, self.ledger)
+            pool = Pool(self.fetcher, self.options, self._stats, self.ledger, may_be_kept)
         self._busy.add(pool)
         keep = False
         try:
             pool.drain()
             yield pool
-            keep = self.options.persistent_workers or holds_state
+            keep = may_be_kept
         except GeneratorExit:  # the consumer broke off
             keep = self.options.persistent_workers and not holds_state
             raise
@@ -83,6 +85,14 @@ class WorkerManager:
             else:
                 pool.shrink()
             self._busy.discard(pool)
+
+    def end_stale_workers(self, pool: Pool, seed: int, epoch: int) -> None:
+        """End kept workers whose copy of the dataset is out of date, so that the epoch starts new ones."""
+        if changed := pool.unseen_changes(seed, epoch, additions=True):
+            pool.shrink()
+            if not self._has_noted_restart:
+                self._has_noted_restart = True
+                note(f"Workers start again, as {changed[0]} has changed. A change made in set_epoch keeps them.")
 
     def resize(self, pool: Pool, count: int, seed: int, epoch: int, *, reported_count: int | None = None) -> None:
         """Give a pool `count` workers. New ones see `reported_count`, if given, in `get_worker_info()`."""

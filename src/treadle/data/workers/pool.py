@@ -15,6 +15,7 @@ from typing import Any
 from treadle.core.errors import DataError, note
 from treadle.data.fetching.fetcher import NO_EXAMPLE, Fetcher
 from treadle.data.fetching.skips import Skipped
+from treadle.data.fetching.snapshot import Snapshot, differences, snapshot
 from treadle.data.workers.child import FINISHED, GRACE_SECONDS, PROGRESS, WorkerConfig, WorkerState, serve
 from treadle.data.workers.machine import Times
 from treadle.data.workers.pickling import SpawnPayload, Unsendable
@@ -235,9 +236,11 @@ class Pool:
     options: WorkerOptions
     stats: WorkerStats
     ledger: SlotLedger
+    may_be_kept: bool  # for a later epoch
 
     def __post_init__(self) -> None:
         self.workers: list[Worker] = []
+        self._copied: Snapshot = {}  # what the workers have a copy of
         self._inline = InlineWorker(self.fetcher)
         self.owner = os.getpid()
         # At exit, multiprocessing sends its children SIGTERM and waits for them, but workers ignore that signal.
@@ -258,6 +261,20 @@ class Pool:
         except BaseException:
             self.shrink(first)
             raise
+        if self.may_be_kept and not first:
+            self._copied = snapshot(self.fetcher.user_objects())
+
+    def unseen_changes(self, seed: int, epoch: int, *, additions: bool) -> list[str]:
+        """What has changed in this process since the last call, and is not changed in the workers by `set_epoch`."""
+        if not self.workers:
+            return []
+        before, self._copied = self._copied, snapshot(self.fetcher.user_objects())
+        changed = differences(before, self._copied, additions=additions)
+        if changed:
+            self.workers[0].send(lambda _: "calling set_epoch", _changes_by_set_epoch, seed, epoch)
+            followed = set(self.workers[0].receive())
+            changed = [name for name in changed if name not in followed]
+        return changed
 
     def shrink(self, count: int = 0) -> None:
         """End workers until there are `count`."""
@@ -270,6 +287,12 @@ class Pool:
         for worker in self.workers:
             while worker.pending:
                 worker.receive(discard=True)
+
+
+def _changes_by_set_epoch(state: WorkerState, seed: int, epoch: int) -> list[str]:
+    before = snapshot(state.fetcher.user_objects())
+    state.fetcher.set_epoch(seed, epoch)
+    return differences(before, snapshot(state.fetcher.user_objects()), additions=True)
 
 
 def _stop(workers: list[Worker], keep: int) -> None:
