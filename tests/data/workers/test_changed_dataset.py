@@ -48,7 +48,7 @@ def sizes_under_a_callback(loader, *after_change):
         for action in after_change:
             action()
 
-    trainer_for(Weight(), step=step, callbacks=[Hooks(on_epoch=grow)]).fit(loader, epochs=3)
+    trainer_for(Weight(), step=step, callbacks=[Hooks(on_validation=grow)]).fit(loader, epochs=3)
     return sizes
 
 
@@ -178,6 +178,6 @@ def test_a_hugging_face_stream_gets_no_warning(kind):
     import datasets
 
     stream = datasets.Dataset.from_dict({"x": range(8)}).to_iterable_dataset(2).shuffle(seed=0).map(dict)
-    steps = Hooks(on_epoch=lambda _, record: stream.set_epoch(record["epoch"]))
+    steps = Hooks(on_validation=lambda _, record: stream.set_epoch(record["epoch"]))
     trainer = trainer_for(Weight(), step=lambda model, batch: model(batch["x"].float()).mean(), callbacks=[steps])
     assert trainer.fit(kind(stream, 4, **KEPT), epochs=3)["step"] == [2, 4, 6]
