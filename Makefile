@@ -43,7 +43,7 @@ format: .venv/.dev
 check-install: .venv/.dev
 	bash .ci/check-install
 
-bench: .venv/.bench fashion-mnist
+bench: .venv/.bench $(LIBRARIES)/.ready fashion-mnist
 	$(BIN)/python -m benchmarks.loop
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.loaders
@@ -53,6 +53,7 @@ bench: .venv/.bench fashion-mnist
 	$(BIN)/python -m benchmarks.starvation
 	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python -m benchmarks.saving
+	$(LIBRARIES)/bin/python -m benchmarks.ema
 	$(BIN)/python -m benchmarks.accelerator
 
 fashion-mnist:

@@ -34,7 +34,7 @@ def build(
 
     Args:
         name: A model on Hugging Face's hub, or a folder.
-        adapter: The folder that the best adapter is saved to.
+        adapter: The folder that the best adapter and the tokenizer are saved to.
         max_length: The tokens of an entry that are kept.
         accumulate: The batches in one step.
     """
@@ -63,7 +63,7 @@ def build(
         accumulate=accumulate,
         clip_norm=1.0,
         metrics={"perplexity": treadle.metrics.Perplexity()},
-        callbacks=[SaveAdapter(adapter)],
+        callbacks=[SaveAdapter(adapter, tokenizer)],
     )
     return treadle.Job(trainer, train, valid, epochs=epochs)
 
@@ -75,9 +75,11 @@ def step(model, batch):
 
 
 class SaveAdapter:
-    def __init__(self, folder):
+    def __init__(self, folder, tokenizer):
         self.folder = folder
+        self.tokenizer = tokenizer
 
     def on_end(self, trainer, record):
         if record["status"] in ("finished", "stopped early") and treadle.rank() == 0:
             trainer.model.save_pretrained(self.folder)
+            self.tokenizer.save_pretrained(self.folder)

@@ -102,6 +102,12 @@ def accepts(loss_fn, make_targets):
     return bool(loss.isfinite())
 
 
+def sums(loss_fn, make_targets):
+    """Whether giving every row twice doubles the loss. Torch's older arguments can overrule `reduction`."""
+    rows = torch.rand(7, CLASSES), make_targets(7)
+    return bool(loss_fn(*(torch.cat([each, each]) for each in rows)) / loss_fn(*rows) > 1.5)
+
+
 def assert_as_one_batch(loss_fn, make_targets, *, is_sum=False, plain=None):
     model = nn.Sequential(nn.Linear(3, CLASSES), nn.Softplus(), nn.Softsign())  # from 0 to 1, as BCE needs
     texts = [(torch.randn(rows, 3), make_targets(rows)) for rows in ROWS]
@@ -133,9 +139,9 @@ def test_unequal_batches_are_as_one(name):
             make for make in (labels, probabilities, signs, label_lists) if accepts(loss_of(name, **options), make)
         ]
         assert kinds, options
-        is_sum = options["reduction"] == "sum" or ("size_average" in options and options["reduction"] == "mean")
         for make_targets in kinds:
-            assert_as_one_batch(loss_of(name, **options), make_targets, is_sum=is_sum)
+            loss_fn = loss_of(name, **options)
+            assert_as_one_batch(loss_fn, make_targets, is_sum=sums(loss_fn, make_targets))
 
 
 @pytest.mark.parametrize("name", PAIRED)

@@ -20,7 +20,7 @@ from tests.conformance.harness import (
     shuffled,
     weights_of,
 )
-from tests.helpers import assert_close, assert_equal, on_purpose
+from tests.helpers import assert_close, assert_equal
 from treadle.data import Pad
 
 EPOCHS, TEXTS, BATCH_SIZE, ACCUMULATE = 2, 21, 2, 4
@@ -158,12 +158,26 @@ def test_a_fine_tune_gives_the_weights_of_transformers_trainer(lora):
     assert_close(history["valid_loss"][-1], whole_set.loss.item())
 
 
-@on_purpose("uncounted-padding")
-def test_the_comparison_would_notice_batches_weighted_by_examples():
+def test_lora_on_a_pretrained_model_recomputes_its_blocks_and_drops_out():
+    model, train_set, _ = model_and_texts(lora=True)
+    block = model.base_model.model.model.layers[0]
+    assert not block.training, "from_pretrained must leave it in eval mode"
+    modes = []
+    block.self_attn.register_forward_pre_hook(lambda attention, _: modes.append(attention.training))
+
+    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad])
+    trainer = treadle.Trainer(model, optimizer, step=counted_step, **QUIET)
+    trainer.fit(shuffled(train_set, BATCH_SIZE, collate_fn=PAD), steps=4)
+    assert modes == [True] * 8
+
+
+def test_batches_weighted_by_examples_give_other_weights_and_a_warning():
     theirs = their_trainer(lora=False)
     theirs.train()
     ours = job(lora=False, step=lambda model, batch: model(**batch).loss)
-    ours.fit()
+    assert [finding.code for finding in treadle.check(ours, seconds=600).findings] == ["uncounted-padding"]
+    with pytest.warns(treadle.TreadleWarning, match="uncounted-padding"):
+        ours.fit()
     assert distance(ours.trainer.model, theirs.model) > 100 * ROUNDING
 
 
