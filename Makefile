@@ -12,7 +12,12 @@ debian = @if ($(2)) >/dev/null; then :; \
 	elif command -v apt-get >/dev/null; then $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends $(1); \
 	else echo "Without $(1), the tests that need it are skipped."; fi
 
-.PHONY: demo test test-slow test-all test-conformance lint format check-install bench fashion-mnist fortunes browser
+ON_GPU := PYTHONPATH=$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 timeout --foreground -s INT -k 10 460 $(PYTHON) -u
+GPU_TESTS_ELSEWHERE = $(shell grep -rl --include 'test_*.py' --exclude-dir gpu mark.gpu tests)
+need-gpu = @$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} finds no CUDA GPU.")' \
+	|| { echo "make $@ needs a GPU, and a Python whose torch can use it: make $@ PYTHON=path/to/python"; exit 1; }
+
+.PHONY: demo test test-slow test-all test-conformance test-gpu lint format check-install bench fashion-mnist fortunes browser
 
 demo: .venv/.demo
 	$(BIN)/treadle demo
@@ -29,6 +34,11 @@ test-all: .venv/.dev fashion-mnist fortunes browser test-conformance
 
 test-conformance: $(LIBRARIES)/.ready fashion-mnist fortunes
 	$(LIBRARIES)/bin/pytest -q -n 2 tests/conformance
+
+# With the Python and the torch that are there, so that it needs no network.
+test-gpu:
+	$(need-gpu)
+	$(ON_GPU) -m pytest -q -m "gpu or any_device" --durations 10 tests/gpu $(GPU_TESTS_ELSEWHERE)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

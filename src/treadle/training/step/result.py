@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,16 @@ class BatchMetrics:
     summed: bool  # whether the values are sums over the count, and not means
     step: int
     phase: str
+
+
+@dataclass(slots=True)
+class WindowLosses:
+    """The losses of a window's batches so far."""
+
+    step: int
+    are_checked: bool = True
+    are_finite: bool = True
+    metrics: list[BatchMetrics] = field(default_factory=list)
 
 
 def metrics_of(output: Output, count: float, summed: bool, step: int = 0, phase: str = "") -> BatchMetrics:

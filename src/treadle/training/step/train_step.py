@@ -10,12 +10,14 @@ from treadle.core.errors import ConfigError
 from treadle.core.seeds import RngStream, reseed
 from treadle.data.sources.windows import Batch, Window, WindowInfo
 from treadle.training.step.ema import WeightAverage
-from treadle.training.step.forward import ForwardPass
+from treadle.training.step.forward import ForwardPass, Output
 from treadle.training.step.nonfinite import NonFiniteGuard, loss_error
 from treadle.training.step.optimizers import clip_gradients, gradient_norm, parameters_of
 from treadle.training.step.phases import PhaseState
 from treadle.training.step.reducer import GradientReducer
-from treadle.training.step.result import BatchMetrics, Skip, StepResult, metrics_of
+from treadle.training.step.result import BatchMetrics, Skip, StepResult, WindowLosses, metrics_of
+
+ForwardBackward = Callable[["TrainStep", Batch, WindowLosses], None]  # `TrainStep.forward_backward`, or a wrapper
 
 
 class TrainStep:
@@ -24,6 +26,7 @@ class TrainStep:
     Args:
         phase: The optimizer, with its loss, scheduler, clipping and fp16 scaler.
         forward: A wrapper round the phase's forward pass, to watch it.
+        forward_backward: A wrapper round the method of that name, such as the one that replays CUDA graphs.
         reducer: By default the one for a single process.
         guard: With one, a step that meets a NaN or an infinity is undone and skipped. Without, it is an error.
         is_logged: Whether a log line will follow a window's step. Only then is the gradient's norm worth its cost.
@@ -35,6 +38,7 @@ class TrainStep:
         phase: PhaseState,
         *,
         forward: ForwardPass | None = None,
+        forward_backward: ForwardBackward | None = None,
         reducer: GradientReducer | None = None,
         average: WeightAverage | None = None,
         guard: NonFiniteGuard | None = None,
@@ -43,6 +47,7 @@ class TrainStep:
         self.model, self.phase = model, phase
         self.optimizer, self.scaler = phase.optimizer, phase.scaler
         self.forward = forward or phase.forward
+        self._forward_backward = forward_backward or TrainStep.forward_backward
         self.reducer = reducer or GradientReducer(phase)
         self.average, self.guard = average, guard
         self._is_logged = is_logged
@@ -56,28 +61,21 @@ class TrainStep:
         self.optimizer.zero_grad()
         if self.guard is not None:
             self.guard.before_step()
-        metrics, is_finite = list[BatchMetrics](), True
+        losses = WindowLosses(window.info.step)
         for batch in self.reducer.start(window):  # this rank's batches, each on the device
             self._seed_batch(window.info, batch)
-            is_finite &= self.forward_backward(batch, window.info.step, metrics)
-            if not is_finite and not self.reducer.needs_every_batch:
+            self._forward_backward(self, batch, losses)
+            if not losses.are_finite and not self.reducer.needs_every_batch:
                 break
-        return self._reduce(StepResult(window.info, metrics), is_finite)
+        return self._reduce(StepResult(window.info, losses.metrics), losses.are_finite)
 
-    def forward_backward(self, batch: Batch, step: int, metrics: list[BatchMetrics], *, checks: bool = True) -> bool:
-        """Add one batch's share to the gradients, and its loss to `metrics`. Returns False if that is not finite."""
+    def forward_backward(self, batch: Batch, losses: WindowLosses) -> None:
+        """Add one batch's share to the gradients, and its loss to `losses`."""
         output, count = self.forward(self.model, batch)
-        is_finite = True
-        if count:
-            if output.loss is None or not output.loss.requires_grad:
-                raise ConfigError(_NO_GRADIENT)
-            metrics.append(metrics_of(output, count, self.phase.forward.summed, step, self.phase.name))
-            is_finite = not checks or self._loss_is_finite(metrics[-1])
-        loss = self.reducer.weighted_loss(batch, output, count)
-        if loss is not None and (is_finite or self.reducer.needs_every_batch):
+        loss = self.weighted_loss(batch, output, count, losses)
+        if loss is not None:
             with self.reducer.during_backward(batch):
-                self._scaled(loss).backward()
-        return is_finite
+                loss.backward()
 
     def apply_gradients(self, result: StepResult, closure: Callable[[], Tensor] | None = None) -> StepResult:
         """Unscale, check and clip the gradients, and then step the optimizer, the scheduler and the weight average."""
@@ -103,15 +101,27 @@ class TrainStep:
     def recompute_gradients(self, window: Window) -> list[BatchMetrics]:
         """The work of a closure. Nothing is checked, as a line search may try weights at which the loss is infinite."""
         self.optimizer.zero_grad()
-        metrics: list[BatchMetrics] = []
+        losses = WindowLosses(window.info.step, are_checked=False)
         for batch in self.reducer.start(window):
             self._seed_batch(window.info, batch)
-            self.forward_backward(batch, window.info.step, metrics, checks=False)
+            self._forward_backward(self, batch, losses)
         self.reducer.finish(True)
         if self.phase.clip_norm is not None:
             parameters = parameters_of(self.optimizer)
             clip_gradients(parameters, self.phase.clip_norm, gradient_norm(parameters))
-        return metrics
+        return losses.metrics
+
+    def weighted_loss(self, batch: Batch, output: Output, count: float, losses: WindowLosses) -> Tensor | None:
+        """Note a loss in `losses`, and return it times its weight and any fp16 scale. None means no backward pass."""
+        if count:
+            if output.loss is None or not output.loss.requires_grad:
+                raise ConfigError(_NO_GRADIENT)
+            losses.metrics.append(metrics_of(output, count, self.phase.forward.summed, losses.step, self.phase.name))
+            losses.are_finite &= not losses.are_checked or self._loss_is_finite(losses.metrics[-1])
+        loss = self.reducer.weighted_loss(batch, output, count)
+        if loss is None or not (losses.are_finite or self.reducer.needs_every_batch):
+            return None
+        return loss if self.scaler is None else self.scaler.scale(loss)
 
     def _seed_batch(self, window: WindowInfo, batch: Batch) -> None:
         if window.seed is not None:
@@ -122,9 +132,6 @@ class TrainStep:
         may_draw = self.phase.schedule is not None or not torch_compat.is_plain_optimizer(self.optimizer)
         if may_draw and window.seed is not None:
             reseed(window.seed, RngStream.UPDATE, window.step, self.phase.index)
-
-    def _scaled(self, loss: Tensor) -> Tensor:
-        return loss if self.scaler is None else self.scaler.scale(loss)
 
     def _loss_is_finite(self, metrics: BatchMetrics) -> bool:
         """A loss that is still on the device passes for now, unless a skip depends on it. The `Meter` checks it."""
