@@ -276,3 +276,22 @@ class Carrying:
 
     def load_state_dict(self, state):
         self.carried = state["carried"]
+
+
+class Limit(nn.Module):
+    """A layer that runs out of memory on more than `most` examples, in its forward or its backward pass."""
+
+    def __init__(self, most=None, *, in_backward=False):
+        super().__init__()
+        self.most, self.in_backward = most, in_backward
+
+    def forward(self, x):
+        def allocate(tensor):
+            torch.empty(2**48, dtype=torch.uint8, device=tensor.device)
+
+        if self.most is not None and len(x) > self.most:
+            if not self.in_backward:
+                allocate(x)
+            elif x.requires_grad:
+                x.register_hook(allocate)
+        return x

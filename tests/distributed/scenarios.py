@@ -22,7 +22,19 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import treadle
 from tests.distributed.updates import updates  # noqa: F401  (a scenario)
-from tests.helpers import Augmented, Crash, Hooks, Jitter, Weight, adversaries, log_of, outcome, stop_at, trainer_for
+from tests.helpers import (
+    Augmented,
+    Crash,
+    Hooks,
+    Jitter,
+    Limit,
+    Weight,
+    adversaries,
+    log_of,
+    outcome,
+    stop_at,
+    trainer_for,
+)
 from treadle import Loader, rank, ranks
 from treadle.data import ByLength, Stream
 
@@ -162,6 +174,29 @@ def phases():
 
     adversaries(accumulate=2 // ranks(), callbacks=[stop_at(3)]).fit(run_dir="run1")
     return {"whole": trained(), "resumed": trained(callbacks=[])}
+
+
+def micro_batches():
+    def made(most, *, in_backward=False, wrap=lambda model: model, **options):
+        def limited(model):  # without dropout, whose draws depend on how a batch is split
+            del model.body[2:]
+            model.body.insert(0, nn.Linear(4, 4)).insert(1, Limit(most, in_backward=in_backward))
+            return wrap(model)
+
+        return job(wrap=limited, choosy=False, **options)
+
+    only_last = 2 if rank() == ranks() - 1 else None
+    made(only_last, micro_batch="auto", callbacks=[stop_at(5)]).fit(run_dir="run")
+    with small_buckets():
+        return {
+            "whole": fitted(made(None)),
+            "2": fitted(made(2, micro_batch=2)),
+            "auto": fitted(made(only_last, micro_batch="auto")),
+            "auto, in backward": fitted(made(only_last, in_backward=True, micro_batch="auto")),
+            "resumed": fitted(made(None, micro_batch="auto"), run_dir="run"),
+            "sharded": fitted(made(2, wrap=sharded, micro_batch=2)),
+            "sharded, auto": attempt(made(2, wrap=sharded, micro_batch="auto").fit),
+        }
 
 
 def masked_step(model, batch):

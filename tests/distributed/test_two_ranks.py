@@ -14,7 +14,7 @@ from tests.helpers import Augmented, assert_close, assert_equal, checkpoints, st
 pytestmark = pytest.mark.xdist_group("two ranks")
 
 NAMES = ["equivalence", "resuming", "elastic", "evaluation", "uneven", "buffers", "troubles", "printing", "sharding"]
-NAMES += ["phases", "updates"]
+NAMES += ["phases", "updates", "micro_batches"]
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +61,16 @@ def test_a_buffer_that_the_first_pass_creates_follows_rank_0_after_each_step(res
     first, second = (each["late buffer"] for each in results("updates"))
     assert len(first) == 6
     assert_equal(second, first)
+
+
+def test_micro_batches_give_the_whole_batches_update_and_all_ranks_retry_if_one_runs_out_of_memory(results):
+    first, second = results("micro_batches")
+    assert_equal(second, first)
+    assert_close(first["2"], first["whole"])
+    assert_close(first["sharded"], first["whole"])
+    for case in ("auto", "auto, in backward", "resumed"):
+        assert_equal(first[case], first["2"], case)
+    assert "Give micro_batch a number" in first["sharded, auto"]
 
 
 def test_resuming_is_exact(results):

@@ -152,7 +152,7 @@ def _count(batch: Any) -> int | None:
         return int(batch.batch_sizes[0])
     if _is_transposed(batch):
         return len(batch[0])
-    if isinstance(batch, list | tuple) and _lists_examples(batch):
+    if isinstance(batch, list | tuple) and lists_examples(batch):
         return len(batch)
     if (fields := fields_of(batch)) is None:
         graphs = getattr(batch, "num_graphs", None)  # which are joined into one, with a row for each node
@@ -180,7 +180,7 @@ def _is_transposed(batch: Any) -> bool:
     return len(images) == len(targets) and all(isinstance(target, Mapping) for target in targets)
 
 
-def _lists_examples(items: Sequence[Any]) -> bool:
+def lists_examples(items: Sequence[Any]) -> bool:
     """Whether a sequence holds examples, as opposed to fields such as `[inputs, targets]`."""
     if hasattr(items, "_fields"):
         return False

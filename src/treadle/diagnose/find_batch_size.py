@@ -57,6 +57,8 @@ class BatchSizes(Report):
                 f"{self.batch_size * self.accumulate:,} examples, use batch_size={self.batch_size} and "
                 f"accumulate={self.accumulate}. If examples differ in size, leave room for the longest."
             )
+            if self.accumulate > 1:
+                verdict += f" Or keep the job's batches, and give the Trainer micro_batch={self.largest}."
         return "\n".join([*columns([("batch size", "examples/s"), *rows]), "", entry("", verdict)])
 
 
@@ -67,6 +69,7 @@ def find_batch_size(job: Job, *, most: int = 65_536, quiet: bool = False) -> Bat
         arguments = arguments_of(job.train) if can_clone(job.train) else {}
         if arguments.get("batch_size") is None or arguments["batch_sampler"] is not None:
             raise ConfigError("find_batch_size needs a Loader or a DataLoader with a batch_size, which it can change.")
+        trial.stop_splitting()  # the search is for the most examples that one pass can take
         search = _Search(trial, arguments["batch_size"])
         limit = search.run(most)
     tried = [Size(size, search.speeds[size]) for size in sorted(search.speeds)]

@@ -22,7 +22,7 @@ from treadle.diagnose.trial import Trial, set_learning_rates
 from treadle.training.mistakes.finding import Finding, some
 from treadle.training.mistakes.inspector import StepInspector
 from treadle.training.step.optimizers import parameters_of
-from treadle.training.step.train_step import TrainStep
+from treadle.training.step.train_step import GradientStep
 
 Verdict = Literal["pass", "fail", "unclear", "skipped"]
 
@@ -269,16 +269,16 @@ class LearningChecks:
             return self._batches[0]
 
     def _has_targets(self, item: Counted) -> bool:
-        return self.trial.run_forward(item)[1] > 0
+        return any(count > 0 for _, (_, count) in self.trial.forward_passes(item))
 
-    def _warmup_step(self, train_step: TrainStep, window: Sequence[Counted], step: int, number: int = 0) -> float:
+    def _warmup_step(self, train_step: GradientStep, window: Sequence[Counted], step: int, number: int = 0) -> float:
         """Make a step at a learning rate that rises quickly from the schedule's first rate to its peak."""
         share = min((step + 1) / _WARMUP_STEPS, 1)
         ranges = zip(self._first_rates, self._peak_rates, strict=True)
         set_learning_rates(train_step.optimizer, [first + share * (peak - first) for first, peak in ranges])
         return self._step(train_step, window, number)
 
-    def _step(self, train_step: TrainStep, window: Sequence[Counted], number: int = 0) -> float:
+    def _step(self, train_step: GradientStep, window: Sequence[Counted], number: int = 0) -> float:
         loss = self.trial.loss_of_step(train_step, window, number)
         self._connected |= {name for name, parameter in self._idle.items() if parameter.grad is not None}
         self._idle = {name: parameter for name, parameter in self._idle.items() if not _has_gradient(parameter)}
@@ -306,7 +306,8 @@ class LearningChecks:
         inspector = StepInspector(self.trial.state, lambda _: None, intrude=True)
         deadline = time.perf_counter() + self.seconds / 6
         for item in self.train.batches() if names else ():
-            self.trial.run_forward(item, inspector=inspector)
+            for _ in self.trial.forward_passes(item, inspector=inspector):
+                pass
             names = [name for name in names if id(self._idle[name]) not in inspector.reached]
             if not names or time.perf_counter() > deadline:
                 break

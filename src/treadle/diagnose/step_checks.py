@@ -15,7 +15,6 @@ from treadle.core.batch import leaves_of
 from treadle.core.errors import ConfigError
 from treadle.core.modules import eval_mode
 from treadle.data.fetching.fetcher import Counted
-from treadle.data.sources.windows import Batch
 from treadle.diagnose.samples import Sample
 from treadle.diagnose.trial import Trial
 from treadle.training.mistakes.counts import CountWatcher
@@ -53,12 +52,12 @@ def check_forward_passes(trial: Trial, train: Sample, valids: Sequence[Sample], 
     call, field = None, ""
     try:
         for item in itertools.islice(train.batches(), _PASSES):
-            output, count = trial.run_forward(item, inspector=inspector)
+            batch, (output, count) = next(trial.forward_passes(item, inspector=inspector))
             if count and (output.loss is None or not output.loss.requires_grad):
                 found(Finding("no-gradient", _DETACHED))
                 raise CannotStep
             if call is None:
-                call, field = _call_on_targets(inspector.calls, item[0])
+                call, field = _call_on_targets(inspector.calls, batch.data)
     except ValueError as error:  # from binary cross-entropy on unequal shapes, or BatchNorm on one example
         if "shape-broadcast" in codes or "BatchNorm" in str(error):
             raise CannotStep from error
@@ -79,11 +78,12 @@ def check_forward_passes(trial: Trial, train: Sample, valids: Sequence[Sample], 
 
 def count_findings(trial: Trial, train: Sample) -> Iterator[Finding]:
     """Watch the loss of some batches, as `fit` does, for a mean over tokens that lacks its count."""
-    watcher = CountWatcher(trial.forward(), trial.state.accumulate)
+    watcher = CountWatcher(trial.forward(), joins_batches=trial.accumulate > 1 or trial.micro_batch.is_on)
     deadline = time.perf_counter() + train.seconds
     for number, item in enumerate(() if watcher.is_done else train.batches()):
-        if finding := watcher.look(trial.run_forward(item)[0], Batch(*item).to(trial.device)):
-            yield finding
+        for batch, (output, _) in trial.forward_passes(item):
+            if finding := watcher.look(output, batch.to(trial.device)):
+                yield finding
         if watcher.is_done or (number >= _PASSES and time.perf_counter() > deadline):
             return
 
@@ -121,8 +121,8 @@ def _is_harmful(trial: Trial, item: Counted, evaluating: bool) -> bool:
     try:
         if evaluating:
             with eval_mode(*trial.state.modules.values()), torch.no_grad():
-                output, count = trial.run_forward(item, evaluating=True)
-            return bool(count and output.loss is not None and not output.loss.isfinite())
+                losses = [output.loss for _, (output, count) in trial.forward_passes(item, evaluating=True) if count]
+            return not all(loss is None or loss.isfinite() for loss in losses)
         train_step = trial.train_step()
         loss = torch.tensor(trial.loss_of_step(train_step, [item]))
         return not all(each.isfinite().all() for each in (loss, *parameters_of(train_step.optimizer)))

@@ -1,6 +1,7 @@
 """A trial trains a job's model for a while, and then restores its weights, its data and the random generators."""
 
 import contextlib
+import copy
 import dataclasses
 import inspect
 import itertools
@@ -35,11 +36,13 @@ from treadle.training.position import Position, RunLength
 from treadle.training.step.closure import with_closure
 from treadle.training.step.ema import WeightAverage
 from treadle.training.step.forward import Forward, ForwardPass, Output
+from treadle.training.step.micro_batch import WHOLE_BATCHES
+from treadle.training.step.micro_step import with_micro_batches
 from treadle.training.step.optimizer_modes import OptimizerModes
 from treadle.training.step.optimizers import clone_optimizer
 from treadle.training.step.phases import PhaseState, other_phases_frozen
 from treadle.training.step.result import Means, Skip, StepResult, read_off_device
-from treadle.training.step.train_step import TrainStep
+from treadle.training.step.train_step import GradientStep, TrainStep
 from treadle.training.trainer import Trainer, engine_of
 
 _MAX_WARMUP = 20_000  # scheduler steps in which to look for the peak learning rate
@@ -54,6 +57,7 @@ class Trial:
         self.state, self.config, self.seed = engine.state, config, engine.seed
         self.model, self.device, self.accumulate = self.state.model, self.state.device, self.state.accumulate
         self.phase = self.state.phases[0]  # the phase that `train_step` trains
+        self.micro_batch = copy.copy(self.state.micro_batch)  # if memory runs out, the job keeps its own size
         self.has_budget = has_budget  # whether the job says how long it trains
         self.length = RunLength(config.budget, Position(), config.train, self.accumulate)
         self._evaluator, self._snapshot = engine.evaluator, snapshot
@@ -63,6 +67,10 @@ class Trial:
         """Restore the model to its state before the trial."""
         self._snapshot.restore()
         self.state.enter_training_mode()
+
+    def stop_splitting(self) -> None:
+        """Make later steps take each batch whole, whatever the job's `micro_batch` is."""
+        self.micro_batch = WHOLE_BATCHES
 
     def select(self, phase: PhaseState) -> None:
         self.phase = phase
@@ -82,9 +90,21 @@ class Trial:
     def run_forward(
         self, item: Counted, *, evaluating: bool = False, inspector: StepInspector | None = None
     ) -> tuple[Output, float]:
-        """Run one forward pass. Returns the output, and the count that its loss is a mean over."""
-        forward, batch = self.forward(evaluating=evaluating), Batch(*item).to(self.device)
-        return forward(self.model, batch) if inspector is None else inspector.run(forward, self.model, batch)
+        """Run one forward pass, on a batch or its first micro-batch. Returns the output and its count."""
+        _, result = next(self.forward_passes(item, evaluating=evaluating, inspector=inspector))
+        return result
+
+    def forward_passes(
+        self, item: Counted, *, evaluating: bool = False, inspector: StepInspector | None = None
+    ) -> Iterator[tuple[Batch, tuple[Output, float]]]:
+        """Yield each of a batch's micro-batches, or else the batch itself, with its output and its count."""
+        forward = self.forward(evaluating=evaluating)
+
+        def run(loaded: Batch) -> tuple[Output, float]:
+            batch = loaded.to(self.device)
+            return forward(self.model, batch) if inspector is None else inspector.run(forward, self.model, batch)
+
+        return self.micro_batch.run_each(run, self.micro_batch.split(Batch(*item)))
 
     def train_step(
         self,
@@ -92,7 +112,7 @@ class Trial:
         *,
         average: WeightAverage | None = None,
         wrap_forward: Callable[[ForwardPass], ForwardPass] = lambda forward: forward,
-    ) -> TrainStep:
+    ) -> GradientStep:
         """Build a step for the selected phase, by default with a copy of its optimizer."""
         phase = dataclasses.replace(
             self.phase,
@@ -103,11 +123,12 @@ class Trial:
             scaler=None if self.phase.scaler is None else torch.amp.GradScaler(self.device.type),
         )
         OptimizerModes([phase.optimizer]).train()
-        return TrainStep(self.model, phase, forward=wrap_forward(phase.forward), average=average)
+        step = TrainStep(self.model, phase, forward=wrap_forward(phase.forward), average=average)
+        return with_micro_batches(step, self.micro_batch)
 
     def zero_lr_step(
         self, optimizer: torch.optim.Optimizer | None = None, *, with_ema: bool = True, **options: Any
-    ) -> TrainStep:
+    ) -> GradientStep:
         """Build a step to be timed. Its learning rate is 0, since overfitting would change what a step costs."""
         average = None
         if with_ema and self.state.average is not None:
@@ -117,14 +138,14 @@ class Trial:
         set_learning_rates(step.optimizer, [0.0] * len(step.optimizer.param_groups))
         return step
 
-    def run_step(self, step: TrainStep, items: Sequence[Counted], number: int = 0) -> StepResult:
+    def run_step(self, step: GradientStep, items: Sequence[Counted], number: int = 0) -> StepResult:
         """Make a step on some batches, with the random seeds of step `number` of an epoch."""
         numbers = range(number * len(items), (number + 1) * len(items))
         with other_phases_frozen(step.phase, self.state.phases):
             window = Window.of(items, self.device, WindowInfo(1, self.seed, numbers=numbers))
             return with_closure(step, self.state.forward_state)(window)
 
-    def loss_of_step(self, step: TrainStep, items: Sequence[Counted], number: int = 0) -> float:
+    def loss_of_step(self, step: GradientStep, items: Sequence[Counted], number: int = 0) -> float:
         """Make a step, and retry it while fp16 overflows. Returns its loss, or NaN if it was skipped."""
         try:
             for _ in range(_MAX_OVERFLOWS):

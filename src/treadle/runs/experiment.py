@@ -16,7 +16,8 @@ import torch
 
 from treadle.core.errors import ConfigError, ResumeError
 
-_MAY_CHANGE = ("epochs", "steps", "num_workers", "accumulate")  # `accumulate * ranks` is compared separately
+# Settings in `config` that are no part of the experiment. `accumulate * ranks` is compared separately.
+_MAY_CHANGE = ("epochs", "steps", "num_workers", "accumulate", "micro_batch", "cuda_graphs")
 # Under these prefixes, a name that only one signature has is a change. Elsewhere it only means that another
 # version of torch or Treadle records more or fewer names.
 _STRICT_PREFIXES = ("config.", "model.", "loss_fn.")

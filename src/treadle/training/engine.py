@@ -33,6 +33,7 @@ from treadle.training.step.buckets import GradientBuckets
 from treadle.training.step.closure import with_closure
 from treadle.training.step.forward import Forward, ForwardPass, StepFunction, forward_for
 from treadle.training.step.memory import with_memory_advice
+from treadle.training.step.micro_step import with_micro_batches
 from treadle.training.step.phases import PhasedStep, PhaseState, no_eval_step
 from treadle.training.step.reducer import GradientReducer
 from treadle.training.step.result import Step
@@ -54,7 +55,7 @@ class Engine:
         self.callbacks_score = callbacks.listen_to("on_evaluate")
         self.communicator = Communicator(state.device) if ranks() > 1 else SingleProcess()
         forward = _forward_for_evaluation(state, eval_step)
-        self.evaluator = Evaluator(list(state.modules.values()), forward, metrics, self.communicator)
+        self.evaluator = Evaluator(list(state.modules.values()), forward, metrics, self.communicator, state.micro_batch)
         state.check_optimizers()
         self._buckets = [GradientBuckets(state.model, phase.optimizer, self.communicator) for phase in state.phases]
         self._declared_seed = declared_seed()
@@ -86,6 +87,7 @@ class Engine:
     def _new_run(self, config: FitConfig) -> RunState:
         if self._declared_seed is None and (declared_since := declared_seed()) is not None:
             self.seed = self._declared_seed = declared_since
+        self.state.micro_batch.check_ranks(self.communicator)
         check_monitor(config, self.state.phases, self.evaluator)
         return RunState(self.state, config, self._callbacks, self.communicator, self.seed, stage=self._runs)
 
@@ -93,6 +95,7 @@ class Engine:
     def reading(self, loader: Iterable[Any], *, labels: bool) -> Iterator[tuple[Iterator[Counted], int]]:
         """The context of `evaluate` and `predict`. It gives this rank's batches, and the seed for the model's draws."""
         with preserved_generators(), self._on_all_ranks(), self.state.evaluating():
+            self.state.micro_batch.check_ranks(self.communicator)
             source = source_for(loader, "loader")
             check_agreement(self._encoding, source.encoding, "loader", labels=labels)
             source = shard_source(source, self.communicator)
@@ -119,9 +122,12 @@ class Engine:
             )
             for phase in state.phases
         }
-        wrapped = {phase: with_closure(step, state.forward_state) for phase, step in steps.items()}
+        wrapped = {
+            phase: with_closure(with_micro_batches(step, state.micro_batch), state.forward_state)
+            for phase, step in steps.items()
+        }
         step = PhasedStep(wrapped, state.average) if state.has_phases else wrapped[state.phases[0]]
-        return with_memory_advice(step, state.accumulate)
+        return with_memory_advice(step, state.accumulate, state.micro_batch.advice)
 
     def _forward(self, phase: PhaseState, run: RunState) -> ForwardPass:
         runs_first = phase is next(each for each in self.state.phases if each.every == 1)

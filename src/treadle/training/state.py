@@ -15,6 +15,7 @@ from treadle.distributed.models import broadcast_buffers
 from treadle.distributed.sharding import gathered
 from treadle.training.step.ema import EMA, WeightAverage, as_ema
 from treadle.training.step.forward import PRECISIONS, LossFunction, StepFunction, forward_for
+from treadle.training.step.micro_batch import MicroBatch
 from treadle.training.step.optimizer_modes import OptimizerModes
 from treadle.training.step.optimizers import (
     align_state,
@@ -54,6 +55,7 @@ class TrainState:
         ema: float | EMA | None = None,
         on_nonfinite: str = "raise",
         closure: bool | None = None,
+        micro_batch: int | str | None = None,
     ) -> None:
         one_of("precision", precision, list(PRECISIONS))
         one_of("on_nonfinite", on_nonfinite, ("raise", "skip"))
@@ -62,6 +64,7 @@ class TrainState:
         self.device = choose_device(device, model)
         self.precision = precision
         self.accumulate = whole_number("accumulate", accumulate)
+        self.micro_batch = MicroBatch(micro_batch, self.device, self.forward_state)
         self.skips_nonfinite = on_nonfinite == "skip"
         self.average = None if ema is None else WeightAverage(model, as_ema(ema))
         self._closure = closure
@@ -163,6 +166,7 @@ class TrainState:
             "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
             **({"ema": None} if self.average is None else self.average.state_dict()),
             "updates": [phase.state_dict(parameters) for phase in self.phases],
+            "micro_batch": self.micro_batch.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -179,6 +183,7 @@ class TrainState:
             phase.load_state_dict(saved, parameters, keep_dtypes=same_dtypes)
         if self.average is not None:
             self.average.load_state_dict(state)
+        self.micro_batch.load_state_dict(state.get("micro_batch"))
 
     def _phase(
         self, optimizer: Any, loss_fn: Any, step: Any, scheduler: Any, clip_norm: float | None, **identity: Any

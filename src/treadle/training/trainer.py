@@ -47,6 +47,8 @@ class Trainer:
         callbacks: Objects with some of `on_start`, `on_step`, `on_log`, `on_evaluate`, `on_validation` and `on_end`.
         progress: Whether to show progress.
         closure: Whether `optimizer.step` gets one, as SAM needs. By default only if it is required, as for L-BFGS.
+        micro_batch: The most examples in one forward pass. A larger batch is split, and still makes one update.
+            "auto" starts with whole batches, and halves the size whenever memory runs out.
     """
 
     def __init__(
@@ -68,6 +70,7 @@ class Trainer:
         callbacks: Iterable[Any] = (),
         progress: bool = True,
         closure: bool | None = None,
+        micro_batch: int | Literal["auto"] | None = None,
     ) -> None:
         checked_callbacks = Callbacks(self, callbacks)
         state = TrainState(
@@ -83,6 +86,7 @@ class Trainer:
             ema=ema,
             on_nonfinite=on_nonfinite,
             closure=closure,
+            micro_batch=micro_batch,
         )
         self._engine = Engine(state, checked_callbacks, eval_step, metrics, progress)
 

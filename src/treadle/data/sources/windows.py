@@ -13,13 +13,14 @@ from treadle.data.sources.transfer import transfer_to
 
 
 class Batch(NamedTuple):
-    """A batch, with its size and its number in the epoch."""
+    """A batch, or a micro-batch that is part of one, with its size and the batch's number in the epoch."""
 
     data: Any
     examples: int
     number: int = 0
     loaded: Any = None  # `data` as it was before `to`. Unlike the copy, it can be read without waiting for the device
     is_stand_in: bool = False  # a copy of another rank's batch, which counts for nothing
+    first_row: int = 0  # for a micro-batch: where in its batch it begins
 
     @property
     def is_empty(self) -> bool:
@@ -29,7 +30,8 @@ class Batch(NamedTuple):
     def to(self, device: torch.device) -> "Batch":
         if self.loaded is not None:  # it is there already
             return self
-        return Batch(transfer_to(device)(self.data, device), self.examples, self.number, self.data, self.is_stand_in)
+        moved = transfer_to(device)(self.data, device)
+        return Batch(moved, self.examples, self.number, self.data, self.is_stand_in, self.first_row)
 
 
 class WindowInfo(NamedTuple):

@@ -20,7 +20,7 @@ from treadle.training.step.schedules import differing_rate
 
 
 def resume(run: RunState, signature: Signature, checkpoint: dict[str, Any]) -> list[Change]:
-    """Load a checkpoint into the run, or refuse it. Returns the changes, all of which the user accepted."""
+    """Load a checkpoint into the run, or refuse it. Returns the changes, which are allowed or accepted."""
     changes = changes_between(checkpoint["experiment"], signature)
     if checkpoint["best"] is None or checkpoint["best"]["best"] is None:  # nothing depends on the rule yet
         changes = [change for change in changes if change.name != "best"]
@@ -34,6 +34,7 @@ def resume(run: RunState, signature: Signature, checkpoint: dict[str, Any]) -> l
     phases = list(zip(run.state.phases, checkpoint["updates"], strict=True))
     replays = [_apply_new_settings(run, phase, saved, checkpoint["position"], changed) for phase, saved in phases]
     _forget_outdated(run, checkpoint, changed)
+    changes += run.state.micro_batch.changes_since(checkpoint.get("micro_batch"))  # which need no accepting
 
     run.load_progress(checkpoint)
     if run.is_over:

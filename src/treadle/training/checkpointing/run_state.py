@@ -131,6 +131,7 @@ def summary_of(run: RunState) -> dict[str, Any]:
         "saved_step": run.position.step,
         "epoch": run.position.epoch,
         "skipped": run.position.skipped,
+        "micro_batch": run.state.micro_batch.size,
         "best": best and {key: best.get(key) for key in ("monitor", "mode", "score", "epoch", "step")},
         "analysis": best and best.get("analysis"),
     }

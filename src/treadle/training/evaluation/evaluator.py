@@ -1,13 +1,14 @@
 """The evaluation loop: a pass over data in eval mode, for losses and metrics or for predictions."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import itertools
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,10 +26,13 @@ from treadle.training.evaluation.analysis import ClassifierResults, each_example
 from treadle.training.evaluation.columns import Columns, columns_of
 from treadle.training.evaluation.metric_updates import DistributedMetricUpdates, MetricUpdates
 from treadle.training.evaluation.rows import FirstExample, RowCheck
-from treadle.training.step.all_reduce import or_stand_in
+from treadle.training.step.all_reduce import with_stand_ins
 from treadle.training.step.forward import Forward, LossForward, Output
 from treadle.training.step.memory import add_advice
+from treadle.training.step.micro_batch import WHOLE_BATCHES, MicroBatch
 from treadle.training.step.result import BatchMetrics, Means, metrics_of, read_off_device
+
+T = TypeVar("T")
 
 _MOST_UNREAD = 1000  # batches whose losses may wait on the device
 _BETWEEN_EXCHANGES = 8  # batches of each rank, whose predictions may wait to be sent to the others
@@ -48,10 +52,11 @@ class Evaluator:
         forward: Forward,
         metrics: Mapping[str, Any] | None = None,
         communicator: Communicator | None = None,
+        micro_batch: MicroBatch = WHOLE_BATCHES,
     ) -> None:
         self.forward, self.metrics = forward, _checked(metrics)
         self.communicator = communicator or SingleProcess()
-        self._modules = modules
+        self._modules, self._micro_batch = modules, micro_batch
         self._model = modules[0] if self.communicator.world_size == 1 else without_ddp(modules[0])
         self._need_preds = [metric for metric in self.metrics.values() if not hasattr(metric, "from_loss")]
         for metric in self._need_preds:
@@ -76,16 +81,17 @@ class Evaluator:
             means.add(unread)
             unread.clear()
 
+        def run(model: nn.Module, batch: Batch) -> tuple[Output, float]:
+            return self.forward(model, batch.to(self.forward.device))
+
         with self._evaluating(), updates.started():
-            for done, batch in enumerate(self._own_batches(batches, seed), 1):
-                if not batch.is_empty:
-                    output, count = self.forward(self._model, batch.to(self.forward.device))
-                    if not batch.is_stand_in:
-                        unread.append(metrics_of(output, count, self.forward.summed))
-                        self._update_metrics(updates, batch, output, count)
-                        if results is not None:
-                            results.add(batch, self.forward, output)
-                if len(unread) == _MOST_UNREAD:
+            for done, passes in enumerate(self._passes(run, batches, seed), 1):
+                for batch, (output, count) in passes:
+                    unread.append(metrics_of(output, count, self.forward.summed))
+                    self._update_metrics(updates, batch, output, count)
+                    if results is not None:
+                        results.add(batch, self.forward, output)
+                if len(unread) >= _MOST_UNREAD:
                     flush()
                 if done % _BETWEEN_EXCHANGES == 0:
                     updates.exchange()
@@ -128,12 +134,10 @@ class Evaluator:
     ) -> Any:
         own = []
         with self._evaluating():
-            for batch in self._own_batches(batches, seed):
-                output = None if batch.is_empty else run(self._model, batch)
-                if not (batch.is_empty or batch.is_stand_in):
-                    # Copied, since a view would keep its batch alive, and a model may reuse its output.
-                    output = map_tensors(lambda tensor: _widened(tensor).to("cpu", copy=True), output)
-                    own.append((batch.number, output, batch.examples))
+            for batch, output in itertools.chain.from_iterable(self._passes(run, batches, seed)):
+                # Copied, since a view would keep its batch alive, and a model may reuse its output.
+                copied = map_tensors(lambda tensor: _widened(tensor).to("cpu", copy=True), output)
+                own.append((batch.number, copied, batch.examples))
             if not self.communicator.in_lockstep:  # where all ranks must make equally many passes
                 rows.confirm()
         everyones = sorted(itertools.chain(*self.communicator.all_gather_object(own)), key=operator.itemgetter(0))
@@ -141,8 +145,25 @@ class Evaluator:
         sizes = [examples for _, _, examples in everyones]
         return join(outputs, sizes, order if order is not None and len(order) == sum(sizes) else None)
 
-    def _own_batches(self, batches: Iterable[Counted], seed: int | None) -> Iterator[Batch]:
-        """This rank's batches, each after seeding for it. All ranks get equally many, so some may be empty."""
+    def _passes(
+        self, run: Callable[[nn.Module, Batch], T], batches: Iterable[Counted], seed: int | None
+    ) -> Iterator[Iterator[tuple[Batch, T]]]:
+        """For each of this rank's batches: its micro-batches, or else itself, with what `run` gives for each."""
+        micro_batch = copy.copy(self._micro_batch)  # if memory runs out here, training keeps its own size
+
+        def seeded(batch: Batch) -> T:
+            if seed is not None:
+                reseed(seed, RngStream.EVALUATE, 0, batch.number, batch.first_row)
+            return run(self._model, batch)
+
+        for batch in self._own_batches(batches):
+            parts = micro_batch.split(batch)
+            if self.communicator.in_lockstep:
+                parts = with_stand_ins(parts, self.communicator)
+            yield ((part, result) for part, result in micro_batch.run_each(seeded, parts) if not part.is_stand_in)
+
+    def _own_batches(self, batches: Iterable[Counted]) -> Iterator[Batch]:
+        """This rank's batches. All ranks get equally many, so some may be empty."""
         rank, world_size = self.communicator.rank, self.communicator.world_size
         batches = iter(batches)
         for first in itertools.count(0, world_size):
@@ -150,10 +171,7 @@ class Evaluator:
             if not of_all_ranks:
                 return
             data, examples = of_all_ranks[rank] if rank < len(of_all_ranks) else (None, 0)
-            batch = Batch(data, examples, first + rank)
-            if seed is not None:
-                reseed(seed, RngStream.EVALUATE, 0, batch.number)
-            yield or_stand_in(batch, self.communicator) if self.communicator.in_lockstep else batch
+            yield Batch(data, examples, first + rank)
 
     def _metric_updates(self) -> MetricUpdates:
         if self.communicator.world_size == 1:

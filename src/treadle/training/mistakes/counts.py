@@ -36,10 +36,10 @@ class TokenMean(NamedTuple):
 class CountWatcher:
     """Watches the first batches of a job that joins several in a step, until it shows whether they need a count."""
 
-    def __init__(self, forward: Forward, window_size: int) -> None:
+    def __init__(self, forward: Forward, joins_batches: bool) -> None:
         self._loss = forward.loss if isinstance(forward, LossForward) else None
         is_counted = self._loss is not None and (self._loss.is_known or self._loss.summed)
-        self._batches_left = 0 if is_counted or window_size == 1 else _MOST_BATCHES
+        self._batches_left = 0 if is_counted or not joins_batches else _MOST_BATCHES
         self._first: tuple[TokenMean, int] | None = None  # with its examples
 
     @property

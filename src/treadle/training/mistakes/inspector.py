@@ -1,7 +1,7 @@
 """Looking for mistakes in a forward pass as it runs, without changing what it computes."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -184,8 +184,9 @@ class InspectFirstBatch:
     ) -> None:
         self._forward, self._state, self._config, self._length = forward, state, config, length
         self._evaluation = evaluation
-        self._counts = CountWatcher(forward, length.window_size)
+        self._counts = CountWatcher(forward, joins_batches=length.window_size > 1 or state.micro_batch.is_on)
         self._is_first, self._is_done = True, False
+        self._warned: set[Finding] = set()  # the first pass is made again if it runs out of memory
 
     def __call__(self, model: nn.Module, batch: Batch) -> tuple[Output, float]:
         if self._is_done:
@@ -197,7 +198,6 @@ class InspectFirstBatch:
         return output, count
 
     def _inspected(self, model: nn.Module, batch: Batch) -> tuple[Output, float]:
-        self._is_first = False
         with preserved_generators():  # looking ahead in a schedule runs the user's code, and this batch is seeded
             self._warn_of_settings(batch)
         findings: list[Finding] = []
@@ -205,10 +205,11 @@ class InspectFirstBatch:
         try:
             result = inspector.run(self._forward, model, batch)
             inspector.look_for_unoptimized()
+            self._is_first = False
             return result
         finally:  # also after an error, which they may explain
             is_expected = {"nonfinite-input"} if self._state.skips_nonfinite else set()
-            warn_of(finding for finding in findings if finding.code not in is_expected)
+            self._warn_of(finding for finding in findings if finding.code not in is_expected)
 
     def _warn_of_settings(self, batch: Batch) -> None:
         train, model = self._config.train, self._state.model
@@ -216,7 +217,12 @@ class InspectFirstBatch:
             if each.code != "leak" or not is_split_by_masks(
                 train.data, batch.loaded, model, self._forward, self._evaluation
             ):
-                warn_of([each])
+                self._warn_of([each])
         for phase in self._state.phases:
-            warn_of(rate_findings(phase, self._length))
-        warn_of(ema_findings(self._state.average, self._length))
+            self._warn_of(rate_findings(phase, self._length))
+        self._warn_of(ema_findings(self._state.average, self._length))
+
+    def _warn_of(self, findings: Iterable[Finding]) -> None:
+        new = [finding for finding in findings if finding not in self._warned]
+        self._warned.update(new)
+        warn_of(new)

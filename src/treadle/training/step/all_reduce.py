@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -19,7 +18,7 @@ from treadle.training.step.buckets import GradientBuckets
 from treadle.training.step.forward import Output
 from treadle.training.step.optimizers import parameters_of
 from treadle.training.step.phases import PhaseState
-from treadle.training.step.reducer import GradientReducer
+from treadle.training.step.reducer import AbandonedElsewhere, GradientReducer
 
 
 class AllReduce(GradientReducer):
@@ -32,27 +31,44 @@ class AllReduce(GradientReducer):
     ) -> None:
         super().__init__(phase)
         self._model, self._buckets, self._communicator = model, buckets, communicator
+        self.can_abandon = False  # except from `start` until the ranks meet
 
     def start(self, window: Window) -> Iterable[Batch]:
         batches = [batch for batch in self._own_batches(window) if not batch.is_empty]
         self._buckets.prepare()
+        self.can_abandon = True
         return super().start(dataclasses.replace(window, batches=batches))
 
     def during_backward(self, batch: Batch) -> contextlib.AbstractContextManager[None]:
         """The all-reduce overlaps with the last backward pass of the step."""
-        is_last = batch.number == max(self._sizes)
+        is_last = (batch.number, batch.first_row) == max(self._sizes)
         return self._buckets.sent_when_full(self._divisor or 1.0) if is_last else contextlib.nullcontext()
 
     def finish(self, is_finite: bool) -> tuple[float, bool]:
         scale = self._divisor or 1.0  # undoes this rank's estimate
-        self._buckets.send_rest(scale)
-        reports = self._communicator.all_gather(self._count, is_finite, self._buckets.hold_everything)
-        counts, finite, complete = zip(*reports, strict=True)
+        counts, finite, complete, too_many = self._meet(scale, is_finite)
+        if any(too_many):
+            raise AbandonedElsewhere(self._discard(too_many))
         count = sum(counts)
         self._buckets.receive(scale, divisor=1.0 if self._summed else count or 1.0, is_complete=all(complete))
         if all(finite):
             self._communicator.broadcast_tensors_now(getattr(module, name) for module, name in self._buffers)
         return count, all(finite)
+
+    def abandon(self, examples: int) -> int:
+        """The others go on to their `finish`, where this rank meets them with as many buckets sent as they have."""
+        return self._discard(self._meet(0.0, True, too_many=examples)[-1])
+
+    def _meet(self, scale: float, is_finite: bool, too_many: int = 0) -> list[tuple[float, ...]]:
+        """Send the rest of the gradients. Returns the four numbers that the ranks report, each for all ranks."""
+        self.can_abandon = False
+        self._buckets.send_rest(scale)
+        reports = self._communicator.all_gather(self._count, is_finite, self._buckets.hold_everything, too_many)
+        return list(zip(*reports, strict=True))
+
+    def _discard(self, too_many: Iterable[float]) -> int:
+        self._buckets.discard()
+        return int(min(filter(None, too_many)))
 
     @functools.cached_property
     def _buffers(self) -> list[tuple[nn.Module, str]]:
@@ -111,10 +127,7 @@ class LockstepReduce(AllReduce):
         return count, is_finite
 
     def _own_batches(self, window: Window) -> list[Batch]:
-        own = super()._own_batches(window)
-        passes = math.ceil(len(window.batches) / self._communicator.world_size)
-        own += [Batch(None, 0)] * (passes - len(own))
-        own = [or_stand_in(batch, self._communicator) for batch in own]
+        own = with_stand_ins(super()._own_batches(window), self._communicator)
         self._passes_left = sum(not batch.is_empty for batch in own)
         return own
 
@@ -122,8 +135,17 @@ class LockstepReduce(AllReduce):
         return self._shared_estimate
 
 
-def or_stand_in(batch: Batch, communicator: Communicator) -> Batch:
-    """`batch`, or if it is empty while another rank has one, a copy of that. All ranks must call this."""
+def with_stand_ins(own: list[Batch], communicator: Communicator) -> list[Batch]:
+    """This rank's batches, with a stand-in for each pass that only other ranks would make. All ranks must call this."""
+    reports = communicator.all_gather(len(own), any(batch.is_empty for batch in own))
+    passes = int(max(length for length, _ in reports))
+    if all(length == passes and not has_empty for length, has_empty in reports):
+        return own
+    return [_or_stand_in(batch, communicator) for batch in own + [Batch(None, 0)] * (passes - len(own))]
+
+
+def _or_stand_in(batch: Batch, communicator: Communicator) -> Batch:
+    """`batch`, or if it is empty while another rank has one, a copy of that."""
     empty = [bool(each) for [each] in communicator.all_gather(batch.is_empty)]
     if all(empty) or not any(empty):
         return batch

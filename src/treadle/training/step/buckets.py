@@ -103,6 +103,10 @@ class GradientBuckets:
             gradient = leftover.to(parameter.device) / divisor
             parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
 
+    def discard(self) -> None:
+        """In place of `receive`: let the buckets arrive, and use none of them."""
+        self._wait()
+
     def _exchange_leftovers(self, scale: float) -> tuple[set[int], list[tuple[Tensor, Tensor]]]:
         """The parameters that no rank has used, and all gradients that are sparse or came after their bucket left."""
         parameters = self._parameters

@@ -11,10 +11,10 @@ from treadle.core.seeds import preserved_generators
 from treadle.data.sources.windows import Window
 from treadle.training.step.result import Step, StepResult
 from treadle.training.step.side_effects import ForwardState
-from treadle.training.step.train_step import TrainStep
+from treadle.training.step.train_step import GradientStep
 
 
-def with_closure(step: TrainStep, forward_state: Callable[[], ForwardState]) -> Step:
+def with_closure(step: GradientStep, forward_state: Callable[[], ForwardState]) -> Step:
     """Wrap a step if its optimizer is to get a closure."""
     if step.phase.uses_closure:
         return ClosureStep(step, forward_state)
@@ -43,7 +43,7 @@ class ClosureStep:
     the weights alone. The reported losses, and the buffers afterwards, are those of the first pass.
     """
 
-    step: TrainStep
+    step: GradientStep
     forward_state: Callable[[], ForwardState]
 
     def __call__(self, window: Window) -> StepResult:

@@ -62,7 +62,7 @@ class Forward:
                 raise
             raise ConfigError(
                 "BatchNorm cannot train on a batch of one example. If this is an epoch's short last batch, "
-                "give the training loader drop_last=True; otherwise raise batch_size."
+                "give the training loader drop_last=True; otherwise raise batch_size, or any micro_batch."
             ) from error
         except RuntimeError as error:
             if "double" in str(error).lower():

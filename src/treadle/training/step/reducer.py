@@ -15,6 +15,14 @@ from treadle.training.step.result import BatchMetrics
 _NOTHING_TO_DO = contextlib.nullcontext()
 
 
+class AbandonedElsewhere(Exception):
+    """Raised by `finish` if another rank has called `abandon`. `examples` is what that call returns."""
+
+    def __init__(self, examples: int) -> None:
+        super().__init__(examples)
+        self.examples = examples
+
+
 class GradientReducer:
     """Weights each batch by its count, in one process. `all_reduce.py` has the reducers for several ranks.
 
@@ -24,16 +32,17 @@ class GradientReducer:
     """
 
     needs_every_batch = False  # whether the rest of a window must still be run after a loss that is not finite
+    can_abandon = True  # whether the step can still be begun again
 
     def __init__(self, phase: PhaseState) -> None:
         self._optimizer, self._summed = phase.optimizer, phase.forward.summed
-        self._sizes: dict[int, int] = {}  # of the window's batches, by number
+        self._sizes: dict[tuple[int, int], int] = {}  # of the window's batches, by number and first row
         self._count = 0.0  # so far
         self._divisor = 0.0  # the estimate of the window's count, once there is one
 
     def start(self, window: Window) -> Iterable[Batch]:
         """Begin a step, and return the batches that this process is to run."""
-        self._sizes = {batch.number: batch.examples or 1 for batch in window.batches}
+        self._sizes = {(batch.number, batch.first_row): batch.examples or 1 for batch in window.batches}
         self._count = self._divisor = 0.0
         return window
 
@@ -59,6 +68,13 @@ class GradientReducer:
                     parameter.grad.mul_(self._divisor / self._count)
         return self._count, is_finite
 
+    def abandon(self, examples: int) -> int:
+        """Give up a step, in place of `finish`, because passes of this many examples do not fit in memory.
+
+        Returns the least such number of any rank.
+        """
+        return examples
+
     def mean_loss(self, metrics: Sequence[BatchMetrics]) -> Tensor:
         """The loss whose gradient `finish` has completed, the same on all ranks. This waits for the device."""
         losses = self._of_all_ranks([(float(batch.values["loss"]), batch.count) for batch in metrics])
@@ -71,7 +87,8 @@ class GradientReducer:
 
     def _estimate_count(self, batch: Batch, count: float) -> float:
         """Assume that the batches to come have the same count for each example as this one."""
-        if batch.number == max(self._sizes):
+        place = batch.number, batch.first_row
+        if place == max(self._sizes):
             return count
-        remaining = sum(size for number, size in self._sizes.items() if number >= batch.number)
-        return count / self._sizes[batch.number] * remaining
+        remaining = sum(size for other, size in self._sizes.items() if other >= place)
+        return count / self._sizes[place] * remaining

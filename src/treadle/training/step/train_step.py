@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable
+from typing import Protocol
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from treadle.core import torch_compat
 from treadle.core.errors import ConfigError
@@ -124,7 +126,7 @@ class TrainStep:
         return loss if self.scaler is None else self.scaler.scale(loss)
 
     def _seed_batch(self, window: WindowInfo, batch: Batch) -> None:
-        if window.seed is not None:
+        if window.seed is not None and not batch.first_row:  # a batch's micro-batches draw one after another
             reseed(window.seed, RngStream.STEP, window.epoch, batch.number, self.phase.index)
 
     def _seed_update(self, window: WindowInfo) -> None:
@@ -172,6 +174,22 @@ class TrainStep:
             self.guard.undo_step()
         # After an overflow the losses themselves are right, so they still count in the means.
         return StepResult(result.window, result.metrics if reason is Skip.OVERFLOW else (), reason)
+
+
+class GradientStep(Protocol):
+    """A `TrainStep`, or a wrapper round one that can also be called in halves, as a closure needs."""
+
+    phase: PhaseState
+    optimizer: Optimizer
+    reducer: GradientReducer
+
+    def __call__(self, window: Window) -> StepResult: ...
+
+    def compute_gradients(self, window: Window) -> StepResult: ...
+
+    def recompute_gradients(self, window: Window) -> list[BatchMetrics]: ...
+
+    def apply_gradients(self, result: StepResult, closure: Callable[[], Tensor] | None = None) -> StepResult: ...
 
 
 _NO_GRADIENT = (
