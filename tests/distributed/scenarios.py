@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import treadle
 from tests.distributed.updates import updates  # noqa: F401  (a scenario)
+from tests.gpu.waits import Pretended
 from tests.helpers import (
     Augmented,
     Crash,
@@ -197,6 +198,15 @@ def micro_batches():
             "sharded": fitted(made(2, wrap=sharded, micro_batch=2)),
             "sharded, auto": attempt(made(2, wrap=sharded, micro_batch="auto").fit),
         }
+
+
+def late_checks():
+    """On an accelerator, losses are read after the all-reduce. One is infinite here, though its gradient is not."""
+    with Pretended() as device:
+        model = device.put(Weight())
+        trainer = trainer_for(model, step=lambda model, batch: model(1) + 1 / batch.sum(), on_nonfinite="skip")
+        history = trainer.fit(Loader(torch.tensor([1.0, 1, 1, 0, 1, 1]), shuffle=True), epochs=1)
+    return model.w.item(), history["skipped"]
 
 
 def masked_step(model, batch):

@@ -14,7 +14,7 @@ from tests.helpers import Augmented, assert_close, assert_equal, checkpoints, st
 pytestmark = pytest.mark.xdist_group("two ranks")
 
 NAMES = ["equivalence", "resuming", "elastic", "evaluation", "uneven", "buffers", "troubles", "printing", "sharding"]
-NAMES += ["phases", "updates", "micro_batches"]
+NAMES += ["phases", "updates", "micro_batches", "late_checks"]
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +71,10 @@ def test_micro_batches_give_the_whole_batches_update_and_all_ranks_retry_if_one_
     for case in ("auto", "auto, in backward", "resumed"):
         assert_equal(first[case], first["2"], case)
     assert "Give micro_batch a number" in first["sharded, auto"]
+
+
+def test_all_ranks_skip_a_step_whose_loss_one_reads_late(results):
+    assert results("late_checks") == [(-2, [1])] * 2
 
 
 def test_resuming_is_exact(results):

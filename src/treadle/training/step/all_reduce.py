@@ -55,6 +55,9 @@ class AllReduce(GradientReducer):
             self._communicator.broadcast_tensors_now(getattr(module, name) for module, name in self._buffers)
         return count, all(finite)
 
+    def on_all_ranks(self, is_true: bool) -> bool:
+        return all(each for [each] in self._communicator.all_gather(is_true))
+
     def abandon(self, examples: int) -> int:
         """The others go on to their `finish`, where this rank meets them with as many buckets sent as they have."""
         return self._discard(self._meet(0.0, True, too_many=examples)[-1])

@@ -32,11 +32,16 @@ def loss_error(metrics: Iterable[BatchMetrics], parameters: Iterable[Tensor] = (
 
 
 class NonFiniteGuard:
-    """Watches the parameters and buffers of some modules. Those that start out non-finite, as masks do, are exempt."""
+    """Watches the parameters and buffers of some modules. Those that start out non-finite, as masks do, are exempt.
+
+    Attributes:
+        unread: After `check_buffers`, scalars on the device that are finite only if the buffers there are.
+    """
 
     def __init__(self, modules: Iterable[nn.Module], forward_state: Callable[[], ForwardState]) -> None:
         self._modules, self._forward_state = list(modules), forward_state
         self._exempt = set(_non_finite(self._tensors()))
+        self.unread: list[Tensor] = []
 
     def check_weights(self, step: int) -> None:
         """Raise if a parameter or a buffer is no longer finite, which a finite loss does not rule out."""
@@ -44,9 +49,12 @@ class NonFiniteGuard:
             if name not in self._exempt:
                 raise non_finite_error(f'"{name}" is not finite after step {step}, though the loss was')
 
-    def buffers_are_finite(self) -> bool:
-        buffers = (pair for module in self._modules for pair in module.named_buffers())
-        return self._exempt.issuperset(_non_finite(buffers))
+    def check_buffers(self) -> bool:
+        """Whether the buffers on the CPU are finite. Reading the others would wait, so they are left in `unread`."""
+        buffers = _checkable(pair for module in self._modules for pair in module.named_buffers())
+        on_device = [buffer for name, buffer in buffers if not buffer.is_cpu and name not in self._exempt]
+        self.unread = [nn.utils.get_total_norm(on_device, math.inf)] if on_device else []
+        return self._exempt.issuperset(_non_finite((name, buffer) for name, buffer in buffers if buffer.is_cpu))
 
     def before_step(self) -> None:
         """Copy what a forward pass changes before its loss is known, such as BatchNorm's statistics."""
@@ -61,9 +69,9 @@ class NonFiniteGuard:
             yield from module.named_buffers()
 
 
-def _non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
-    """The names of the tensors that hold a NaN or an infinity."""
-    tensors = [
+def _checkable(named: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    """Those that could hold a NaN, as plain real tensors."""
+    return [
         (name, _as_real(local(tensor).detach()))
         for name, tensor in named
         if not nn.parameter.is_lazy(tensor)
@@ -73,7 +81,11 @@ def _non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
         and local(tensor).numel()
         and not tensor.is_meta
     ]
-    if not tensors:
+
+
+def _non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
+    """The names of the tensors that hold a NaN or an infinity."""
+    if not (tensors := _checkable(named)):
         return []
     device = tensors[0][1].device
     # A sum is the quickest way to see a NaN or an infinity, but may overflow by itself. The extremes settle that.

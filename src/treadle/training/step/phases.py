@@ -16,7 +16,7 @@ from treadle.training.step.ema import WeightAverage
 from treadle.training.step.forward import Forward, StepFunction
 from treadle.training.step.nonfinite import non_finite_error
 from treadle.training.step.optimizers import group_names, inner_optimizers, load_optimizer, parameters_of
-from treadle.training.step.result import MOST_IDLE, Skip, Step, StepResult
+from treadle.training.step.result import MOST_IDLE, Skip, Step, StepResult, detached
 from treadle.training.step.schedules import Schedule, Unit
 
 
@@ -75,10 +75,18 @@ class PhaseState:
     name: str = ""
     every: int = 1
     index: int = 0  # among the Trainer's phases
-    lr: float | None = None  # the learning rate that the last step used
+    _lr: float | Tensor | None = None
+
+    @property
+    def lr(self) -> float | None:
+        """The learning rate that the last step used. If it is a tensor on the device, this waits for that."""
+        if isinstance(self._lr, Tensor):
+            self._lr = float(self._lr)
+        return self._lr
 
     def note_learning_rate(self) -> None:
-        self.lr = float(self.optimizer.param_groups[0].get("lr") or 0.0)
+        lr = self.optimizer.param_groups[0].get("lr")
+        self._lr = detached(lr) if isinstance(lr, Tensor) else float(lr or 0.0)
 
     def state_dict(self, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
         """`parameters` are the model's by name, so that groups which a callback added can be added again."""
@@ -101,7 +109,7 @@ class PhaseState:
         load_optimizer(self.optimizer, state["optimizer"], keep_dtypes=keep_dtypes)
         for each in sharing_groups:  # loading has given each its own
             each.param_groups = self.optimizer.param_groups
-        self.lr = state["lr"]
+        self._lr = state["lr"]
         if self.schedule is not None and state["schedule"] is not None:
             self.schedule.load_state_dict(state["schedule"])
         if self.scaler is not None and state["scaler"]:

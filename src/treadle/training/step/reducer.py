@@ -68,6 +68,9 @@ class GradientReducer:
                     parameter.grad.mul_(self._divisor / self._count)
         return self._count, is_finite
 
+    def on_all_ranks(self, is_true: bool) -> bool:
+        return is_true
+
     def abandon(self, examples: int) -> int:
         """Give up a step, in place of `finish`, because passes of this many examples do not fit in memory.
 

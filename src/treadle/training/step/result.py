@@ -48,15 +48,17 @@ def metrics_of(output: Output, count: float, summed: bool, step: int = 0, phase:
     return BatchMetrics(values, count, summed, step, phase)
 
 
-def read_off_device(metrics: Iterable[BatchMetrics]) -> None:
-    """Replace the tensors in `metrics` by numbers, in one transfer. This waits for the device."""
+def read_off_device(metrics: Iterable[BatchMetrics], *others: Tensor) -> list[float]:
+    """Replace the tensors in `metrics` by numbers, and return `others` as numbers. This waits for the device once."""
     places = [(m.values, name) for m in metrics for name, value in m.values.items() if type(value) is not float]
-    tensors = [values[name] for values, name in places]
-    if tensors:
-        dtype = torch.float32 if tensors[0].is_mps else torch.float64
-        numbers = torch.stack([tensor.to(tensors[0].device, dtype) for tensor in tensors]).tolist()
-        for (values, name), number in zip(places, numbers, strict=True):
-            values[name] = number
+    tensors = [*(values[name] for values, name in places), *others]
+    if not tensors:
+        return []
+    dtype = torch.float32 if tensors[0].is_mps else torch.float64
+    numbers: list[float] = torch.stack([tensor.to(tensors[0].device, dtype) for tensor in tensors]).tolist()
+    for (values, name), number in zip(places, numbers, strict=False):
+        values[name] = number
+    return numbers[len(places) :]
 
 
 class Means:

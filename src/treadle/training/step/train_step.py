@@ -17,7 +17,7 @@ from treadle.training.step.nonfinite import NonFiniteGuard, loss_error
 from treadle.training.step.optimizers import clip_gradients, gradient_norm, parameters_of
 from treadle.training.step.phases import PhaseState
 from treadle.training.step.reducer import GradientReducer
-from treadle.training.step.result import BatchMetrics, Skip, StepResult, WindowLosses, metrics_of
+from treadle.training.step.result import BatchMetrics, Skip, StepResult, WindowLosses, metrics_of, read_off_device
 
 ForwardBackward = Callable[["TrainStep", Batch, WindowLosses], None]  # `TrainStep.forward_backward`, or a wrapper
 
@@ -87,13 +87,12 @@ class TrainStep:
             return self._skip(result, result.skip)
         self._seed_update(result.window)
         self.phase.note_learning_rate()
-        if self.scaler is not None:
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-        elif closure is not None:
-            self.optimizer.step(closure)  # type: ignore[arg-type]
-        else:
+        if closure is None:
             self.optimizer.step()
+        else:
+            self.optimizer.step(closure)  # type: ignore[arg-type]
+        if self.scaler is not None:  # whose own `step` would wait for the device, to learn what is known by now
+            self.scaler.update()
         if self.phase.schedule is not None:
             self.phase.schedule.tick("step")
         if self.average is not None:
@@ -136,14 +135,14 @@ class TrainStep:
             reseed(window.seed, RngStream.UPDATE, window.step, self.phase.index)
 
     def _loss_is_finite(self, metrics: BatchMetrics) -> bool:
-        """A loss that is still on the device passes for now, unless a skip depends on it. The `Meter` checks it."""
+        """A loss that is still on the device passes for now. `_reason_to_skip` or the `Meter` checks it."""
         loss = metrics.values["loss"]
-        return (type(loss) is not float and not self._may_skip) or math.isfinite(loss)
+        return type(loss) is not float or math.isfinite(loss)
 
     def _reduce(self, result: StepResult, is_finite: bool) -> StepResult:
         """Combine the gradients of all batches and ranks, and note any reason not to apply them."""
         if self.guard is not None:
-            is_finite = is_finite and self.guard.buffers_are_finite()
+            is_finite = is_finite and self.guard.check_buffers()
         elif not is_finite:  # raised only now, so that no other rank is left waiting in a backward pass
             raise loss_error(result.metrics, parameters_of(self.optimizer))
         count, is_finite = self.reducer.finish(is_finite)
@@ -159,14 +158,29 @@ class TrainStep:
             return result
         parameters = parameters_of(self.optimizer)
         norm = gradient_norm(parameters)
-        if self._may_skip and not math.isfinite(norm):
-            if self.scaler is None:
-                return result._replace(skip=Skip.NON_FINITE)
-            self.scaler.update()
-            return result._replace(skip=Skip.OVERFLOW)
+        if self._may_skip and (reason := self._reason_to_skip(result, norm)):
+            return result._replace(skip=reason)
         if self.phase.clip_norm is not None:
             clip_gradients(parameters, self.phase.clip_norm, norm)
         return result._replace(grad_norms=[(self.phase.name, norm)])
+
+    def _reason_to_skip(self, result: StepResult, norm: Tensor) -> Skip | None:
+        """Check the losses, the buffers and the gradients' norm together, so as to wait for the device only once."""
+        norm_value, *buffers = read_off_device(result.metrics, norm, *(self.guard.unread if self.guard else ()))
+        is_finite = all(map(math.isfinite, [*buffers, *(batch.values["loss"] for batch in result.metrics)]))
+        if self.guard is not None:
+            is_finite = self.reducer.on_all_ranks(is_finite)
+        if is_finite and math.isfinite(norm_value):
+            return None
+        if self.scaler is None:
+            return Skip.NON_FINITE
+        if is_finite:
+            self.scaler.update()
+            return Skip.OVERFLOW
+        self.scaler.update(self.scaler.get_scale())  # the scale is not to blame, and stays as it is
+        if self.guard is None:
+            raise loss_error(result.metrics, parameters_of(self.optimizer))
+        return Skip.NON_FINITE
 
     def _skip(self, result: StepResult, reason: Skip) -> StepResult:
         self.optimizer.zero_grad()
