@@ -1,17 +1,22 @@
 """Every private torch name that Treadle uses. When a new torch breaks something, look here first."""
 
+import contextlib
 import copy
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # Tensors
 
+foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
+foreach_mul = torch._foreach_mul
 
 
 def version_of(tensor: Tensor) -> int:
@@ -86,6 +91,8 @@ def scripted_class(module: nn.Module) -> str:
 
 # Autograd
 
+hooks_of_tensor = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")  # each a dict, or None
+
 
 def saved_by_nll_loss(node: Any) -> tuple[Tensor, int, bool] | None:
     """The targets and `ignore_index` of an `nll_loss` in a graph, and whether it takes their mean.
@@ -96,6 +103,25 @@ def saved_by_nll_loss(node: Any) -> tuple[Tensor, int, bool] | None:
         return None
     ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # it may come without its sign
     return node._saved_target, ignored, node._saved_reduction == 1
+
+
+# Operators and CUDA graphs
+
+
+def written_arguments(op: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that an operator may change in place. BatchNorm's operators do not declare theirs."""
+    declared = op._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | dict(kwargs)
+    names = [each.name for each in declared if each.alias_info is not None and each.alias_info.is_write]
+    is_metadata = torch.Tag.inplace_view in op.tags
+    return [] if is_metadata else [given.get(name) for name in (*names, "running_mean", "running_var")]
+
+
+def abandon_graph_pool(device: torch.device, pool: Any) -> None:
+    """Tell the allocator that a capture has ended. After a failed one, only newer versions of torch do so."""
+    with contextlib.suppress(RuntimeError):  # it knows already
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
 
 
 # Optimizers and schedulers

@@ -11,6 +11,7 @@ from treadle.core.batch import map_tensors, pinned
 from treadle.core.errors import ConfigError, real_number
 from treadle.data.fetching.fetcher import Counted
 from treadle.data.sources.clone import workers_of
+from treadle.diagnose.gpu import LAUNCH_BOUND, GpuRemedies, busy_share, is_gpu
 from treadle.diagnose.remedies import Remedies, Remedy
 from treadle.diagnose.report import Report, columns, entry, show
 from treadle.diagnose.timing import (
@@ -43,6 +44,8 @@ class Profile(Report):
         seconds: For one batch in each part, with loading done in one process.
         startup: The seconds that each epoch takes to start and end its workers.
         loading: Whether it mostly computes, or waits for I/O.
+        step_bound: Whether the model alone waits for the host to "launch" kernels, or for the GPU to "compute".
+        gpu_busy: The share of the model's time in which the GPU works. Both are None without a CUDA GPU.
     """
 
     bottleneck: Literal["data", "model"]
@@ -55,12 +58,17 @@ class Profile(Report):
     workers: int
     startup: float
     loading: Literal["cpu", "io"]
+    step_bound: Literal["launch", "compute"] | None = None
+    gpu_busy: float | None = None
 
     def __str__(self) -> str:
         verdict = f"The bottleneck is the {self.bottleneck}. Training loses {self.data_wait:.0%} of its time to loading"
         verdict += f", and would be {self.speedup:.1f} times as fast without that." if self.speedup >= 1.05 else "."
         if self.data_wait >= 0.1:
             verdict += " Loading mostly " + ("waits for I/O." if self.loading == "io" else "computes.")
+        if self.step_bound is not None:
+            verdict += f" The step is {self.step_bound}-bound: the GPU works for {self.gpu_busy:.0%} of it"
+            verdict += ", and waits for the host in the rest." if self.step_bound == "launch" else "."
         names = {"loader": f"Loader alone, {self.workers} workers", "model": "Model alone", "together": "Together"}
         rates = [(names[name], rounded(rate)) for name, rate in self.examples_per_s.items()]
         total = sum(self.seconds.values())
@@ -89,8 +97,10 @@ def profile(
     if trace is not None and (Path(trace).is_dir() or not Path(trace).parent.is_dir()):
         raise ConfigError(f"trace must name a file in a folder that exists, as trace.json does, but is {trace}.")
     with trial_of(job, "profile") as trial:
-        trainer = TimingTrainer(trial)
+        trainer = TimingTrainer(trial, cuda_graphs=trial.state.replays_graphs)
         data, cached = _warm_up(copy_loader(job.train), trainer, budget)
+        if trial.state.replays_graphs:
+            trainer.capture_graphs(cached)
         # The model alone is timed before and after, as a machine's speed drifts.
         model_before = trainer.time_cached(cached, budget / 2)
         together = measure_throughput(data, trainer, 2 * budget)
@@ -111,6 +121,11 @@ def profile(
         speedup = 1 / (1 - (max(wait, lost) if wait >= 0.1 else wait))
         together = replace(together, data_wait=wait * together.per_batch)
         remedies = Remedies(trainer, data, cached, together, speedup, parts, cpu_share, budget).ranked()
+        busy = None
+        if is_gpu(trial.device):
+            busy = busy_share(trainer, cached, (model_before + model_after) / 2)
+            remedies += GpuRemedies(trainer, data, cached, together, budget).found(busy)
+            remedies.sort(key=lambda remedy: -remedy.speedup)
         if trace is not None:
             _write_trace(data, trainer, Path(trace))
     report = Profile(
@@ -128,6 +143,8 @@ def profile(
         workers=workers_of(data),
         startup=together.startup,
         loading="cpu" if cpu_share > 0.5 else "io",
+        step_bound=None if busy is None else "launch" if busy < LAUNCH_BOUND else "compute",
+        gpu_busy=busy,
     )
     return show(report, quiet)
 

@@ -31,7 +31,7 @@ from treadle.diagnose.samples import Sample
 from treadle.diagnose.timing import Throughput, TimingTrainer, clock, measure_throughput, time_step_parts
 from treadle.diagnose.trial import copy_loader
 
-_MIN_SPEEDUP = 1.1  # a smaller gain may be noise, and is not advised
+MIN_SPEEDUP = 1.1  # a smaller gain may be noise, and is not advised
 _MAX_WORKERS = 32
 
 
@@ -74,15 +74,15 @@ class Remedies:
         found = list(self._fused_optimizer())
         if can_clone(self.data):
             found += self._loader_settings()
-            if self.total_time > _MIN_SPEEDUP * self.step_time:  # time is lost in waiting, or in starting workers
+            if self.total_time > MIN_SPEEDUP * self.step_time:  # time is lost in waiting, or in starting workers
                 found += self._worker_count()
-            if self.measured.per_batch > _MIN_SPEEDUP * self.step_time:
+            if self.measured.per_batch > MIN_SPEEDUP * self.step_time:
                 if not isinstance(self.data, Loader):
                     text = "Use treadle.Loader in place of DataLoader, with the same arguments."
                     speedup = self._speedup(clone_loader(self.data), self.source.length)
                     found.append(Remedy("loader", speedup, True, text))
                 found += self._cheaper_reading()
-        return sorted((each for each in found if each.speedup >= _MIN_SPEEDUP), key=lambda each: -each.speedup)
+        return sorted((each for each in found if each.speedup >= MIN_SPEEDUP), key=lambda each: -each.speedup)
 
     def _worker_count(self) -> list[Remedy]:
         """Try enough workers to keep up or to fill the cores, and half as many, since each takes time to start."""
@@ -99,7 +99,7 @@ class Remedies:
         return sorted(tried, key=lambda remedy: -remedy.speedup)[:1]
 
     def _loader_settings(self) -> Iterator[Remedy]:
-        startup_matters = self.total_time / self.measured.per_batch >= _MIN_SPEEDUP
+        startup_matters = self.total_time / self.measured.per_batch >= MIN_SPEEDUP
         if startup_matters and self.trial.length.left()["epoch"] != 1:
             text = "Give the loader persistent_workers=True, so that workers start once and not in each epoch."
             yield from self._try("persistent-workers", text, persistent_workers=True)
@@ -143,7 +143,7 @@ class Remedies:
         optimizer = self.trial.phase.optimizer
         kind: Any = type(optimizer)
         can_fuse = "fused" in inspect.signature(kind).parameters and not optimizer.defaults.get("fused")
-        is_costly = self.parts["optimizer"] >= self.total_time * (1 - 1 / _MIN_SPEEDUP)
+        is_costly = self.parts["optimizer"] >= self.total_time * (1 - 1 / MIN_SPEEDUP)
         would_only_wait = workers_of(self.data) and self.measured.data_wait > 0.1 * self.measured.per_batch
         if not can_fuse or not is_costly or would_only_wait or len(self.trial.state.phases) > 1:
             return

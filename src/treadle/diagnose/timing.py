@@ -20,6 +20,7 @@ from treadle.data.workers.machine import busy_times
 from treadle.diagnose.trial import Trial, endless_batches, reading
 from treadle.runs.usage import worker_processes
 from treadle.training.step.closure import with_closure
+from treadle.training.step.graphs.wrapper import BATCHES_TO_REPLAY
 from treadle.training.step.phases import other_phases_frozen
 
 clock = time.perf_counter
@@ -60,11 +61,14 @@ def _timed(totals: dict[str, float], part: str, device: torch.device = _CPU) -> 
 
 
 class TimingTrainer:
-    """Does all the work of the job's training steps, at a learning rate of 0, on the batches that it is given."""
+    """Does all the work of the job's training steps, at a learning rate of 0, on the batches that it is given.
 
-    def __init__(self, trial: Trial) -> None:
+    The options are those of `Trial.train_step`.
+    """
+
+    def __init__(self, trial: Trial, **options: Any) -> None:
         self.trial = trial
-        self.steps = [trial.zero_lr_step(with_ema=phase.index == 0) for phase in trial.phases()]
+        self.steps = [trial.zero_lr_step(with_ema=phase.index == 0, **options) for phase in trial.phases()]
         self._window: list[Counted] = []
         self._step_number = 0
 
@@ -80,6 +84,12 @@ class TimingTrainer:
         for step in self.steps:
             if self._step_number % step.phase.every == 0:
                 self.trial.run_step(step, window)
+
+    def capture_graphs(self, cached: Sequence[Counted]) -> None:
+        """Train on these batches until any graphs for them are in use. A first pass may make them start again."""
+        rounds = (BATCHES_TO_REPLAY + 1) * max(step.phase.every for step in self.steps)
+        for batch in list(cached) * rounds:
+            self.step([batch])
 
     def time_cached(self, cached: Sequence[Counted], seconds: float) -> float:
         """Return the seconds per batch of training on batches that are already loaded."""

@@ -36,6 +36,7 @@ from treadle.training.position import Position, RunLength
 from treadle.training.step.closure import with_closure
 from treadle.training.step.ema import WeightAverage
 from treadle.training.step.forward import Forward, ForwardPass, Output
+from treadle.training.step.graphs.wrapper import ReplayGraphs
 from treadle.training.step.micro_batch import WHOLE_BATCHES
 from treadle.training.step.micro_step import with_micro_batches
 from treadle.training.step.optimizer_modes import OptimizerModes
@@ -112,18 +113,22 @@ class Trial:
         *,
         average: WeightAverage | None = None,
         wrap_forward: Callable[[ForwardPass], ForwardPass] = lambda forward: forward,
+        precision: str | None = None,
+        cuda_graphs: bool = False,
     ) -> GradientStep:
-        """Build a step for the selected phase, by default with a copy of its optimizer."""
+        """Build a step for the selected phase, by default with a copy of its optimizer, and in its precision."""
         phase = dataclasses.replace(
             self.phase,
             optimizer=optimizer or clone_optimizer(self.phase.optimizer),
-            forward=self.forward(),
+            forward=self.forward() if precision is None else self.forward().in_precision(precision),
             schedule=None,
             uses_closure=self.phase.uses_closure and optimizer is None,
             scaler=None if self.phase.scaler is None else torch.amp.GradScaler(self.device.type),
         )
         OptimizerModes([phase.optimizer]).train()
-        step = TrainStep(self.model, phase, forward=wrap_forward(phase.forward), average=average)
+        graphs = ReplayGraphs(self.state.modules, wrap_forward) if cuda_graphs else None
+        forward = wrap_forward(phase.forward)
+        step = TrainStep(self.model, phase, forward=forward, forward_backward=graphs, average=average)
         return with_micro_batches(step, self.micro_batch)
 
     def zero_lr_step(

@@ -31,7 +31,9 @@ from treadle.training.state import TrainState
 from treadle.training.step.all_reduce import AllReduce, LockstepReduce
 from treadle.training.step.buckets import GradientBuckets
 from treadle.training.step.closure import with_closure
+from treadle.training.step.device_assert import device_asserts_explained
 from treadle.training.step.forward import Forward, ForwardPass, StepFunction, forward_for
+from treadle.training.step.graphs.wrapper import ReplayGraphs
 from treadle.training.step.memory import with_memory_advice
 from treadle.training.step.micro_step import with_micro_batches
 from treadle.training.step.phases import PhasedStep, PhaseState, no_eval_step
@@ -75,6 +77,7 @@ class Engine:
             checkpointer = checkpointer_for(run)
             progress = progress_for(self._shows_progress, self.communicator.rank)
             with (
+                device_asserts_explained(self.state.device, lambda: run.position.step + 1),
                 notes_to(progress.summary),
                 self._training(run),
                 checkpointer.opened(progress, seed_is_declared=self._declared_seed is not None),
@@ -110,30 +113,33 @@ class Engine:
     def _train_step(self, run: RunState) -> Step:
         """A `TrainStep` for each optimizer, joined into the one step that the loop calls."""
         state = self.state
-        steps = {
-            phase: TrainStep(
-                state.model if self.communicator.world_size == 1 else without_ddp(state.model),
-                phase,
-                forward=self._wrap_forward(self._forward(phase, run)),
-                reducer=self._reducer(phase),
-                average=None if state.has_phases else state.average,
-                guard=run.guard if state.skips_nonfinite else None,
-                is_logged=run.config.is_logged,
-            )
-            for phase in state.phases
-        }
         wrapped = {
-            phase: with_closure(with_micro_batches(step, state.micro_batch), state.forward_state)
-            for phase, step in steps.items()
+            phase: with_closure(with_micro_batches(self._step_of(phase, run), state.micro_batch), state.forward_state)
+            for phase in state.phases
         }
         step = PhasedStep(wrapped, state.average) if state.has_phases else wrapped[state.phases[0]]
         return with_memory_advice(step, state.accumulate, state.micro_batch.advice)
 
-    def _forward(self, phase: PhaseState, run: RunState) -> ForwardPass:
+    def _step_of(self, phase: PhaseState, run: RunState) -> TrainStep:
+        state, inspector = self.state, self._inspector(phase, run)
+        may_replay = inspector.is_done if inspector else lambda: True
+        graphs = ReplayGraphs(state.modules, self._wrap_forward, may_replay) if state.replays_graphs else None
+        return TrainStep(
+            state.model if self.communicator.world_size == 1 else without_ddp(state.model),
+            phase,
+            forward=self._wrap_forward(inspector or phase.forward),
+            forward_backward=graphs,
+            reducer=self._reducer(phase),
+            average=None if state.has_phases else state.average,
+            guard=run.guard if state.skips_nonfinite else None,
+            is_logged=run.config.is_logged,
+        )
+
+    def _inspector(self, phase: PhaseState, run: RunState) -> InspectFirstBatch | None:
         runs_first = phase is next(each for each in self.state.phases if each.every == 1)
         if run.position.step == 0 and runs_first and self.communicator.rank == 0:
             return InspectFirstBatch(phase.forward, self.state, run.config, run.length, self.evaluator.forward)
-        return phase.forward
+        return None
 
     def _reducer(self, phase: PhaseState) -> GradientReducer:
         if self.communicator.world_size == 1:

@@ -15,6 +15,7 @@ from treadle.distributed.models import broadcast_buffers
 from treadle.distributed.sharding import gathered
 from treadle.training.step.ema import EMA, WeightAverage, as_ema
 from treadle.training.step.forward import PRECISIONS, LossFunction, StepFunction, forward_for
+from treadle.training.step.graphs.wrapper import can_replay
 from treadle.training.step.micro_batch import MicroBatch
 from treadle.training.step.optimizer_modes import OptimizerModes
 from treadle.training.step.optimizers import (
@@ -56,15 +57,18 @@ class TrainState:
         on_nonfinite: str = "raise",
         closure: bool | None = None,
         micro_batch: int | str | None = None,
+        cuda_graphs: bool = False,
     ) -> None:
         one_of("precision", precision, list(PRECISIONS))
         one_of("on_nonfinite", on_nonfinite, ("raise", "skip"))
         one_of("closure", closure, (None, False, True))
+        one_of("cuda_graphs", cuda_graphs, (False, True))
         self.model, self.modules = model, modules_of(model, loss_fn)
         self.device = choose_device(device, model)
         self.precision = precision
         self.accumulate = whole_number("accumulate", accumulate)
         self.micro_batch = MicroBatch(micro_batch, self.device, self.forward_state)
+        self.replays_graphs = cuda_graphs and can_replay(self.device)
         self.skips_nonfinite = on_nonfinite == "skip"
         self.average = None if ema is None else WeightAverage(model, as_ema(ema))
         self._closure = closure

@@ -49,6 +49,8 @@ class Trainer:
         closure: Whether `optimizer.step` gets one, as SAM needs. By default only if it is required, as for L-BFGS.
         micro_batch: The most examples in one forward pass. A larger batch is split, and still makes one update.
             "auto" starts with whole batches, and halves the size whenever memory runs out.
+        cuda_graphs: Whether to replay the forward and backward passes as CUDA graphs, which makes small models faster.
+            It is experimental, and has no effect on other devices.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class Trainer:
         progress: bool = True,
         closure: bool | None = None,
         micro_batch: int | Literal["auto"] | None = None,
+        cuda_graphs: bool = False,
     ) -> None:
         checked_callbacks = Callbacks(self, callbacks)
         state = TrainState(
@@ -87,6 +90,7 @@ class Trainer:
             on_nonfinite=on_nonfinite,
             closure=closure,
             micro_batch=micro_batch,
+            cuda_graphs=cuda_graphs,
         )
         self._engine = Engine(state, checked_callbacks, eval_step, metrics, progress)
 

@@ -188,6 +188,9 @@ class InspectFirstBatch:
         self._is_first, self._is_done = True, False
         self._warned: set[Finding] = set()  # the first pass is made again if it runs out of memory
 
+    def is_done(self) -> bool:
+        return self._is_done
+
     def __call__(self, model: nn.Module, batch: Batch) -> tuple[Output, float]:
         if self._is_done:
             return self._forward(model, batch)

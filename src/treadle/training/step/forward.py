@@ -52,11 +52,20 @@ class Forward:
         self.device = device
         self._dtype = PRECISIONS[precision]
 
+    @property
+    def is_mixed(self) -> bool:
+        return self._dtype is not None
+
     def __call__(self, model: nn.Module, batch: Batch) -> tuple[Output, float]:
         """The output, and the count that its loss is a mean over."""
+        output = self.compute(model, batch.data)
+        return output, self.count(output, batch)
+
+    def compute(self, model: nn.Module, data: Any) -> Output:
+        """The work on the device, which a CUDA graph can capture."""
         try:
             with self.autocast():
-                output, count = self._run(model, batch)
+                return self._run(model, data)
         except ValueError as error:
             if "Expected more than 1 value per channel" not in str(error):
                 raise
@@ -68,7 +77,10 @@ class Forward:
             if "double" in str(error).lower():
                 error.add_note("NumPy's floats are 64 bits wide, and a model's 32. Convert with .astype('float32').")
             raise
-        return output, 0 if batch.is_stand_in else count
+
+    def count(self, output: Output, batch: Batch) -> float:
+        """What the output's loss is a mean over. This is work on the host."""
+        return 0 if batch.is_stand_in else self._count(output, batch)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """The context for a forward pass. A backward pass must run outside it."""
@@ -90,17 +102,25 @@ class Forward:
         clone.function = function
         return clone
 
+    def in_precision(self, precision: str) -> Self:
+        clone = copy.copy(self)
+        clone._dtype = PRECISIONS[precision]
+        return clone
+
     def for_trial(self) -> Self:
         """A copy whose warnings do not count as given by this one."""
         return copy.copy(self)
 
-    def _run(self, model: nn.Module, batch: Batch) -> tuple[Output, float]:
-        output = self.function(model, batch.data)
+    def _run(self, model: nn.Module, data: Any) -> Output:
+        output = self.function(model, data)
         if not isinstance(output, Output):
-            return Output(_checked_loss(output)), batch.examples
+            return Output(_checked_loss(output))
         if output.loss is not None:
             _checked_loss(output.loss)
-        return output, batch.examples if output.count is None else _checked_count(output.count)
+        return output
+
+    def _count(self, output: Output, batch: Batch) -> float:
+        return batch.examples if output.count is None else _checked_count(output.count)
 
 
 class LossForward(Forward):
@@ -126,13 +146,15 @@ class LossForward(Forward):
         clone.loss = copy.copy(self.loss)
         return clone
 
-    def _run(self, model: nn.Module, batch: Batch) -> tuple[Output, float]:
-        if not isinstance(batch.data, (list, tuple)) or len(batch.data) != 2:
-            raise _not_a_pair(batch.data)
-        inputs, targets = batch.data
+    def _run(self, model: nn.Module, data: Any) -> Output:
+        if not isinstance(data, (list, tuple)) or len(data) != 2:
+            raise _not_a_pair(data)
+        inputs, targets = data
         preds = model(inputs)
-        loss = _checked_loss(self.function(preds, targets))
-        return Output(loss, None, preds, targets), self.loss.count(preds, batch.loaded[1], batch.examples)
+        return Output(_checked_loss(self.function(preds, targets)), None, preds, targets)
+
+    def _count(self, output: Output, batch: Batch) -> float:
+        return self.loss.count(output.preds, batch.loaded[1], batch.examples)
 
 
 def forward_for(

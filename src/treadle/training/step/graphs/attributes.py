@@ -1,0 +1,154 @@
+"""Noticing a change in the Python values that a step may read. A replay runs no Python, so it would miss one."""
+
+import contextlib
+import functools
+import itertools
+import operator
+import pickle
+import random
+import types
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from treadle.core.torch_compat import hooks_of_tensor
+
+_DEPTH = 4  # how many references are followed from a module or from the step function
+_MOST_ITEMS = 1000  # of a longer list, set or dict, only the length is watched
+_LIBRARIES = ("torch", "treadle", "logging")  # their functions and objects are not looked into, unless they are modules
+_PLAIN = (int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+
+
+class Attributes:
+    """What some modules and functions refer to now: attributes, hooks, closures and globals.
+
+    A tensor is watched for where its memory is. What it holds may change, since a replay reads that afresh.
+    """
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self._seen: set[int] = set()
+        self._containers: list[tuple[str, Any, dict[Any, Any]]] = []  # each with its name, and a copy of its items
+        self._readings: list[tuple[str, Callable[[], Any], Any]] = []  # a name, how to read it, and what that gave
+        self._tensors: list[Tensor] = []
+        self._tensor_names: list[str] = []
+        for name, root in roots.items():
+            self._add(name, root, _DEPTH)
+        self._views = [each.values() if isinstance(each, dict) else each for _, each, _ in self._containers]
+        self._values = list(itertools.chain.from_iterable(self._views))
+        self._places = self._places_of_tensors()
+
+    def changed(self) -> str | None:
+        """The name of something that has changed, or None. This runs before every replay, so it must be quick."""
+        values = list(itertools.chain.from_iterable(self._views))
+        if len(values) != len(self._values) or any(map(operator.is_not, values, self._values)):
+            if name := next(self._changed_items(), None):
+                return name
+            self._values = values  # other objects, but equal ones
+        if (places := self._places_of_tensors()) != self._places:
+            return next(itertools.compress(self._tensor_names, map(operator.ne, places, self._places)))
+        return next((name for name, read, before in self._readings if not _same(read(), before)), None)
+
+    def _changed_items(self) -> Iterator[str]:
+        for name, container, before in self._containers:
+            now = _items_of(container)
+            for key in before | now:
+                if key not in now or key not in before or not _same(now[key], before[key]):
+                    yield _joined(name, key)
+
+    def _places_of_tensors(self) -> list[Any]:
+        return [(each.data_ptr(), each.requires_grad, hooks_of_tensor(each)) for each in self._tensors]
+
+    def _add(self, name: str, value: Any, depth: int) -> None:
+        if isinstance(value, (*_PLAIN, type, types.ModuleType)) or id(value) in self._seen:
+            return
+        if depth < 0 and not isinstance(value, nn.Module):
+            return
+        self._seen.add(id(value))
+        if isinstance(value, Tensor):
+            if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:
+                self._tensors.append(value)
+                self._tensor_names.append(name)
+                for hooks in hooks_of_tensor(value):
+                    self._add(f"the hooks of {name}", hooks, _DEPTH)
+        elif isinstance(value, nn.Module):
+            for key, part in (*value.named_children(), *value.named_parameters(recurse=False)):
+                self._add(f"{name}.{key}", part, _DEPTH)
+            self._add_container(name, vars(value), _DEPTH)
+            self._add(f"{name}.forward", getattr(type(value), "forward", None), 1)
+        elif isinstance(value, torch.Generator):
+            self._watch(name, lambda: value.get_state().numpy().tobytes())
+        elif isinstance(value, _GENERATORS):
+            self._watch(name, lambda: pickle.dumps(value))
+        elif isinstance(value, dict | list | set | tuple):
+            self._add_container(name, value, depth)
+        elif isinstance(value, types.MethodType):
+            self._add("self", value.__self__, depth)
+            self._add(name, value.__func__, depth)
+        elif isinstance(value, functools.partial):
+            for part in (value.func, value.args, value.keywords):
+                self._add(name, part, depth)
+        elif isinstance(value, types.FunctionType):
+            self._add_function(name, value, depth)
+        elif hasattr(value, "__dict__") and not _is_library(type(value).__module__):
+            self._add_container(name, vars(value), depth)
+            if callable(value):
+                self._add(name, type(value).__call__, depth)
+
+    def _add_container(self, name: str, container: Collection[Any], depth: int) -> None:
+        if len(container) > _MOST_ITEMS:
+            self._watch(name, container.__len__)
+            return
+        items = _items_of(container)
+        self._containers.append((name, container, items))
+        for key, item in items.items():
+            self._add(_joined(name, key), item, depth - 1)
+
+    def _add_function(self, name: str, function: types.FunctionType, depth: int) -> None:
+        self._add(name, getattr(function, "__wrapped__", None), depth)
+        if _is_library(function.__globals__.get("__name__")):
+            return
+        self._add(name, function.__defaults__, depth)
+        for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # it has no value yet
+                self._add(variable, self._watch(variable, functools.partial(getattr, cell, "cell_contents")), depth - 1)
+        for variable in _names_in(function.__code__):
+            if variable in function.__globals__:
+                read = functools.partial(function.__globals__.get, variable)
+                self._add(variable, self._watch(variable, read), depth - 1)
+
+    def _watch(self, name: str, read: Callable[[], Any]) -> Any:
+        value = read()
+        self._readings.append((name, read, value))
+        return value
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return isinstance(a, _PLAIN) and bool(a == b)
+
+
+def _items_of(container: Iterable[Any]) -> dict[Any, Any]:
+    return dict(container) if isinstance(container, dict) else dict(enumerate(container))
+
+
+def _joined(name: str, key: object) -> str:
+    return f"{name}.{key}" if isinstance(key, str) else f"{name}[{key!r}]"
+
+
+def _is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    """The names that may be globals, also in inner functions and comprehensions."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
