@@ -1,6 +1,9 @@
 """The tests of `make test-gpu`. Without a GPU, those marked `gpu` skip, and the rest are slow tests on the CPU."""
 
+import functools
+import importlib.util
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -13,6 +16,15 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic cuB
 def device():
     """The GPU, or the CPU where there is none."""
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@pytest.fixture
+def compiled(device):
+    """`torch.compile`. On a CPU it makes no kernels, which would take long and show nothing about a GPU."""
+    if device.type == "cuda" and not (importlib.util.find_spec("triton") and any(map(shutil.which, ["gcc", "clang"]))):
+        pytest.skip("torch.compile needs Triton and a C compiler")
+    torch.compiler.reset()
+    return functools.partial(torch.compile, backend="inductor" if device.type == "cuda" else "aot_eager", dynamic=False)
 
 
 def pytest_itemcollected(item):
