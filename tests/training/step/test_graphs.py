@@ -88,7 +88,6 @@ def test_three_batches_run_eagerly_and_the_rest_run_no_python(counts):
         {"optimizer": SAM, "closure": True},
         {"optimizer": functools.partial(torch.optim.AdamW, fused=True)},
     ],
-    ids=str,
 )
 def test_replays_give_the_eager_run_bit_for_bit(counts, options):
     assert_as_eager(functools.partial(job, **options))
