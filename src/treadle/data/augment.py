@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from treadle.core.batch import fields_of, with_fields
 from treadle.core.errors import ConfigError, DataError, real_number, whole_number
+from treadle.data.fetching.resident import device_for_draws, upload
 
 Field = str | int
 
@@ -90,7 +91,7 @@ class RandomCrop(_OnImages):
                 f"padding={self.padding}. Lower size, or pad more."
             )
         rows = torch.arange(len(first), device=first.device)
-        tops, lefts = (torch.randint_like(rows, room + 1) if self.training else room // 2 for room in spare)
+        tops, lefts = (self._offsets(first, room) for room in spare)
         cropped = {}
         for name, each in images.items():
             fill = self.fill.get(name, 0) if isinstance(self.fill, Mapping) else self.fill
@@ -98,6 +99,11 @@ class RandomCrop(_OnImages):
             windows = padded.unfold(-2, self.size[0], 1).unfold(-2, self.size[1], 1)  # a view of all possible crops
             cropped[name] = windows.movedim((-4, -3), (1, 2))[rows, tops, lefts]
         return cropped
+
+    def _offsets(self, images: Tensor, room: int) -> Tensor | int:
+        if not self.training:
+            return room // 2
+        return upload(torch.randint(room + 1, (len(images),), device=device_for_draws(images)), images.device)
 
 
 class RandomFlip(_OnImages):
@@ -113,7 +119,7 @@ class RandomFlip(_OnImages):
             return images
         first = next(iter(images.values()))
         dim = -2 if self.vertical else -1
-        chosen = torch.rand(len(first), device=first.device) < self.p
+        chosen = upload(torch.rand(len(first), device=device_for_draws(first)) < self.p, first.device)
         if first.is_cpu:  # flipping only the chosen halves the work, but `nonzero` would synchronize an accelerator
             rows = chosen.nonzero()[:, 0]
             return {name: x.index_copy(0, rows, x.index_select(0, rows).flip(dim)) for name, x in images.items()}
@@ -148,6 +154,6 @@ class Normalize(_OnImages):
         channels = images.shape[1] if images.ndim == 4 else 1
         if len(self.shift) not in (1, channels):
             raise DataError(f"Normalize has {len(self.shift)} channels, and images of {tuple(images.shape)} do not.")
-        scale, shift = self.scale.to(images.device), self.shift.to(images.device)
+        scale = self.scale / 255 if images.dtype is torch.uint8 else self.scale  # before moving: a GPU rounds otherwise
         dtype = images.dtype if images.is_floating_point() else torch.float32
-        return images.to(dtype, copy=True).mul_(scale / 255 if images.dtype is torch.uint8 else scale).add_(shift)
+        return images.to(dtype, copy=True).mul_(upload(scale, images.device)).add_(upload(self.shift, images.device))

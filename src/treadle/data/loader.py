@@ -167,7 +167,8 @@ class Loader(Generic[T_co]):
     @property
     def chosen_workers(self) -> int:
         """The worker count as a number: with "auto", the one in use now."""
-        return self._pipeline.manager.count
+        manager = self._pipeline.manager
+        return 0 if manager.wants_no_workers else manager.count
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -298,15 +299,15 @@ class Pipeline:
         length, batches = self.reader.read(order, self.fetcher, self.manager, seed, epoch, start)
         if self.fetcher.skips_errors:
             batches = self.skips.counting(batches, self.fetcher.skipped, is_whole_epoch=start == 0)
-        wants_pinning = pin or self.manager.options.pin_memory
+        wants_pinning = (pin or self.manager.options.pin_memory) and self.fetcher.resident is None
         if wants_pinning and torch.accelerator.is_available() and not torch.backends.mps.is_available():
             batches = self._pinned(batches, pinned_slots)
         return length, batches
 
     def preserving_generators(self, batches: Batches) -> Batches:
         """Yield `batches`, and put the caller's global generators back after loading each."""
-        reseeds_here = self.fetcher.runs_user_code and self.manager.requested in (0, "auto")
-        return _preserving_generators(batches) if reseeds_here else batches
+        may_load_here = self.manager.wants_no_workers or self.manager.requested == "auto"
+        return _preserving_generators(batches) if may_load_here and self.fetcher.runs_user_code else batches
 
     def _pinned(self, batches: Batches, slots: PinnedSlots) -> Batches:
         with contextlib.closing(slots), contextlib.closing(batches):

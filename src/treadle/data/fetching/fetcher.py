@@ -15,11 +15,12 @@ from treadle.core.errors import DataError, TreadleError, note, warn
 from treadle.core.seeds import RngStream, reseed
 from treadle.data.collate import Mismatch, collate
 from treadle.data.fetching.gather import whole_batches
+from treadle.data.fetching.resident import UploadedRows, drawing_on_host, resident_data
 from treadle.data.fetching.resources import MANY_GENERATORS, resources_of, seeded_generators
 from treadle.data.fetching.skips import Skipped
 from treadle.data.protocol import Unwrapped, as_rows, reads_as, walk, wrapped_by
 
-Indices = Any  # of one batch: an array of rows, a list of a sampler's keys, or without batching a single key
+Indices = Any  # of one batch: an array of rows, a list of a sampler's keys, `UploadedRows`, or a single key
 Counted = tuple[Any, int]  # a batch, and the number of examples in it
 Batches = Generator[Counted, None, None]
 
@@ -128,6 +129,7 @@ class Fetcher:
         """Inspect the dataset again. Between epochs, users edit a Subset's indices and swap tensors."""
         collates_by_default = self.batched and self.collate_fn is default_collate
         self.whole_batches = whole_batches(self.dataset) if collates_by_default else None
+        self.resident = resident_data(self.whole_batches, self.dataset)
         has_callbacks = self.batch_transform is not None or bool(self._epoch_listeners)
         self.runs_user_code = self.whole_batches is None or has_callbacks
         self._uses_getitems = self.batched and _uses_getitems(self.dataset)
@@ -177,6 +179,8 @@ class Fetcher:
         return resources_of(objects).generators if self.runs_user_code else {}
 
     def _read_whole_batch(self, indices: Indices) -> Any:
+        if isinstance(indices, UploadedRows):
+            return indices.gather()
         assert self.whole_batches is not None
         try:
             is_checked = isinstance(indices, np.ndarray)  # only the Loader's own order comes as an array
@@ -197,7 +201,8 @@ class Fetcher:
         if self.batch_transform is None:
             return batch
         try:
-            transformed = self.batch_transform(batch)
+            with contextlib.nullcontext() if self.resident is None else drawing_on_host():
+                transformed = self.batch_transform(batch)
         except Exception as error:
             raise wrap_error(f"batch_transform on batch {number}", error) from error
         if transformed is None:

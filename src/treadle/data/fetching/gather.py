@@ -1,6 +1,5 @@
 """Reading a whole batch from arrays in one operation for each field, instead of example by example."""
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import StackDataset, Subset, TensorDataset
 
 from treadle.data.protocol import Rows, Unwrapped, ask, reads_as
 
@@ -27,12 +26,14 @@ def whole_batches(dataset: Any) -> Callable[[Rows], Any] | None:
     if reads_as(dataset, Subset):
         unwrapped = Unwrapped(dataset, lambda each: reads_as(each, Subset))
         gather = whole_batches(unwrapped.base)
-        return None if gather is None else functools.partial(_gather_subset, gather, unwrapped)
+        return None if gather is None else GatherSubset(gather, unwrapped)
     if reads_as(dataset, TensorDataset) and all(map(is_dense, dataset.tensors)):
         return GatherFields(dataset.tensors)
-    is_tensor = type(dataset) is Tensor and is_dense(dataset)
-    is_array = type(dataset) in (np.ndarray, np.memmap) and dataset.dtype.kind in "biufc"
-    if (is_tensor or is_array) and dataset.ndim:
+    if reads_as(dataset, StackDataset):
+        names = list(dataset.datasets) if isinstance(dataset.datasets, dict) else []
+        arrays = list(dataset.datasets.values() if names else dataset.datasets)
+        return GatherFields(arrays, names) if all(map(_is_array, arrays)) else None
+    if _is_array(dataset):
         return Gather(dataset)
     owner = next((kind for kind in type(dataset).__mro__ if "_whole_batches" in vars(kind)), None)
     return ask(dataset, "_whole_batches") if owner is not None and reads_as(dataset, owner) else None
@@ -43,8 +44,20 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _gather_subset(gather: Callable[[Rows], Any], unwrapped: Unwrapped, rows: Rows) -> Any:
-    return gather(unwrapped.rows(rows))
+def _is_array(dataset: Any) -> bool:
+    is_tensor = type(dataset) is Tensor and is_dense(dataset)
+    is_numpy = type(dataset) in (np.ndarray, np.memmap) and dataset.dtype.kind in "biufc"
+    return (is_tensor or is_numpy) and dataset.ndim > 0
+
+
+class GatherSubset:
+    """Copies rows of a `Subset`, by the function `base` of the dataset below it."""
+
+    def __init__(self, base: Callable[[Rows], Any], unwrapped: Unwrapped) -> None:
+        self.base, self.base_rows = base, unwrapped.rows
+
+    def __call__(self, rows: Rows) -> Any:
+        return self.base(self.base_rows(rows))
 
 
 class GatherFields:
@@ -55,7 +68,9 @@ class GatherFields:
         self.names = names
 
     def __call__(self, rows: Rows) -> Any:
-        fields = [gather(rows) for gather in self.gathers]
+        return self.batch_of([gather(rows) for gather in self.gathers])
+
+    def batch_of(self, fields: list[Tensor]) -> Any:
         return dict(zip(self.names, fields, strict=True)) if self.names else fields
 
 
@@ -128,11 +143,11 @@ def _in_torch(dtype: np.dtype[Any]) -> torch.dtype:
 def _contiguous_view(array: Array) -> NDArray[Any] | None:
     """A NumPy view of the array, if `take` can read it without first copying all of it."""
     if isinstance(array, Tensor):
-        if type(array) is not Tensor:
+        if type(array) is not Tensor or not array.is_cpu:
             return None
         try:
             array = array.numpy()
-        except (TypeError, RuntimeError):  # on an accelerator, in bfloat16, or part of a graph
+        except (TypeError, RuntimeError):  # in bfloat16, or part of a graph
             return None
     usable = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
     return np.asarray(array) if usable else None

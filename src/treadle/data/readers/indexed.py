@@ -46,7 +46,9 @@ class IndexedReader(Reader):
         if share.world_size > 1:
             all_tasks, tasks = itertools.tee(tasks)
             tasks = (task for task in tasks if share.has(task[0]))
-        if manager.requested == 0:  # num_workers=0
+        if fetcher.resident is not None:  # the dataset is on an accelerator
+            tasks = fetcher.resident.uploaded(tasks, is_finite=length is not None)
+        if manager.wants_no_workers:
             batches = (fetcher.fetch(seed, epoch, number, rows) for number, rows in tasks)
         else:
             batches = Prefetcher(manager, seed, epoch, tasks, share.world_size).batches()

@@ -31,6 +31,9 @@ class SideStream:
     def __call__(self, batch: Any, device: torch.device) -> Any:
         while self._held and self._held[0][0].query():
             self._held.popleft()
+        leaves = [leaf for _, leaf in leaves_of(batch)]
+        if all(type(leaf) is Tensor and leaf.device == device for leaf in leaves):  # resident data needs no stream
+            return to_device(batch, device)
         computing = torch.accelerator.current_stream(device)
 
         def copy(tensor: Tensor) -> Tensor:
@@ -44,6 +47,6 @@ class SideStream:
         moved = to_device(batch, device, copy)
         computing.wait_event(done := self._stream.record_event())
         # A class of the user's moves itself, on the step's stream.
-        has_own_way = any(type(leaf) is not Tensor and hasattr(leaf, "to") for _, leaf in leaves_of(batch))
+        has_own_way = any(type(leaf) is not Tensor and hasattr(leaf, "to") for leaf in leaves)
         self._held.append((computing.record_event() if has_own_way else done, batch))
         return moved

@@ -57,6 +57,11 @@ class WorkerManager:
     def __reduce__(self) -> tuple[Any, ...]:
         return WorkerManager, (self.fetcher, self.options, self.requested)  # a copy starts workers of its own
 
+    @property
+    def wants_no_workers(self) -> bool:
+        """With num_workers=0, and for data on an accelerator, which this process gathers there."""
+        return self.requested == 0 or self.fetcher.resident is not None
+
     def with_count(self, requested: int | Literal["auto"]) -> "WorkerManager":
         """A manager to replace this one. An epoch under way keeps its workers, which the new one can still close."""
         if self._idle is not None:

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from treadle.core import torch_compat
 from treadle.core.errors import ConfigError, warn
 from treadle.core.modules import unwrapped
+from treadle.data.fetching.resident import labels_on_host
 
 PADDING = -100  # torch's default ignore_index
 _FEW_LABELS = 256  # up to here, Python counts faster than NumPy starts
@@ -102,7 +103,7 @@ class KnownLoss:
         if targets.dtype.is_floating_point:  # a probability for each class, unless a subclass converts them
             classes = targets.shape[min(1, targets.ndim - 1)]
             return examples if self._is_subclass else targets.numel() // max(classes, 1)
-        ignored = self.ignore_index
+        targets, ignored = labels_on_host(targets), self.ignore_index
         weight = self._settings.get("weight") if self._buffers is None else self._buffers["weight"]
         if weight is None and targets.ndim == 1 and targets.numel() <= _FEW_LABELS:
             few = targets.tolist()
