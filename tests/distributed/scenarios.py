@@ -37,7 +37,7 @@ from tests.helpers import (
     trainer_for,
 )
 from treadle import Loader, rank, ranks
-from treadle.data import ByLength, Stream
+from treadle.data import Arrays, ByLength, RandomFlip, Stream
 
 
 class Model(nn.Module):
@@ -207,6 +207,19 @@ def late_checks():
         trainer = trainer_for(model, step=lambda model, batch: model(1) + 1 / batch.sum(), on_nonfinite="skip")
         history = trainer.fit(Loader(torch.tensor([1.0, 1, 1, 0, 1, 1]), shuffle=True), epochs=1)
     return model.w.item(), history["skipped"]
+
+
+def resident():
+    def made(put, **options):
+        treadle.seed(0)
+        data = Arrays(put(torch.randn(26, 1, 2, 2)), put(torch.tensor([0, 1, -100]).repeat(9)[:26]))
+        model = nn.Sequential(nn.Flatten(), nn.Linear(4, 2))
+        trainer = trainer_for(model, nn.CrossEntropyLoss(), lr=0.1, **options)
+        return treadle.Job(trainer, Loader(data, 4, shuffle=True, batch_transform=RandomFlip()), epochs=2)
+
+    with Pretended() as device:
+        made(device.put, callbacks=[stop_at(2)]).fit(run_dir="run")
+        return fitted(made(device.put), run_dir="run"), fitted(made(torch.clone))
 
 
 def masked_step(model, batch):

@@ -14,7 +14,7 @@ from tests.helpers import Augmented, assert_close, assert_equal, checkpoints, st
 pytestmark = pytest.mark.xdist_group("two ranks")
 
 NAMES = ["equivalence", "resuming", "elastic", "evaluation", "uneven", "buffers", "troubles", "printing", "sharding"]
-NAMES += ["phases", "updates", "micro_batches", "late_checks"]
+NAMES += ["phases", "updates", "micro_batches", "late_checks", "resident"]
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +75,11 @@ def test_micro_batches_give_the_whole_batches_update_and_all_ranks_retry_if_one_
 
 def test_all_ranks_skip_a_step_whose_loss_one_reads_late(results):
     assert results("late_checks") == [(-2, [1])] * 2
+
+
+def test_data_on_the_device_resumes_to_the_run_that_it_gives_on_the_cpu(results):
+    for on_device, on_cpu in results("resident"):
+        assert_equal(on_device, on_cpu)
 
 
 def test_resuming_is_exact(results):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import sys
+import weakref
 from collections import UserDict, namedtuple
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from tests.helpers import (
     Carrying,
     Limit,
     Weight,
+    adversaries,
     assert_close,
     assert_equal,
     finished,
@@ -27,6 +30,7 @@ from tests.helpers import (
     trainer_for,
 )
 from treadle import ConfigError, Loader
+from treadle.cli.main import main
 from treadle.data import Arrays
 
 
@@ -143,6 +147,95 @@ def test_a_retry_undoes_the_batches_before_the_one_that_failed(device):
     assert_equal(run(4, "auto"), run(None, 4))
 
 
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.passes = 0
+
+    def forward(self, x):
+        self.passes += 1
+        return x * (1 + 1 / self.passes)
+
+
+class Centring(nn.Module):
+    """Takes its centre from the first batch that it sees, into a buffer that starts as None or does not exist."""
+
+    def __init__(self, is_declared):
+        super().__init__()
+        if is_declared:
+            self.register_buffer("centre", None)
+
+    def forward(self, x):
+        if getattr(self, "centre", None) is None:
+            self.register_buffer("centre", x.detach().mean(0))
+        return x - self.centre
+
+
+class Caching(nn.Module):
+    """Grows a table when it needs to, and keeps its length in an attribute, as rotary embeddings do."""
+
+    def __init__(self):
+        super().__init__()
+        self.length = 1
+        self.register_buffer("table", torch.zeros(1), persistent=False)
+
+    def forward(self, x):
+        if x.size(1) > self.length:
+            self.length = x.size(1)
+            self.table = torch.arange(self.length, device=x.device) / 8
+        return x + self.table
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [Counting, lambda: Centring(True), lambda: Centring(False), Caching, nn.LazyBatchNorm1d],
+    ids=["counter", "None buffer", "new buffer", "cache", "lazy norm"],
+)
+def test_a_retry_undoes_what_a_module_has_set_on_itself(device, layer):
+    def run(most, micro_batch):
+        model = plain_model(layer(), Limit(most))
+        trainer = trainer_for(model, F.cross_entropy, lr=0.1, device=device, micro_batch=micro_batch)
+        trainer.fit(Loader(Arrays(*data()), 8, drop_last=True), epochs=1)
+        return model.state_dict()
+
+    assert_equal(run(4, "auto"), run(None, 4))
+
+
+def test_a_compiled_model_is_retried(device, compiled):
+    def run(wrap, most, micro_batch):
+        model = plain_model(Limit()).to(device)
+        whole = nn.Sequential(wrap(model), Limit(most))
+        trainer = trainer_for(whole, F.cross_entropy, lr=0.1, device=device, micro_batch=micro_batch)
+        trainer.fit(Loader(Arrays(*data()), 8, drop_last=True), epochs=1)
+        return model.state_dict()
+
+    assert_close(run(compiled, 4, "auto"), run(lambda model: model, None, None))
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_failed_pass_has_given_back_its_memory_before_the_next_begins(device, in_backward):
+    model, activations, still_held = plain_model(Limit(2, in_backward=in_backward)), [], []
+
+    def step(model, batch):
+        still_held.append(sum(each() is not None for each in activations))
+        hidden = model[:2](batch)
+        activations.append(weakref.ref(hidden.untyped_storage()))
+        return model[2:](hidden).mean()
+
+    trainer_for(model, step=step, device=device, micro_batch="auto").fit([torch.ones(8, 4)], epochs=1)
+    assert still_held == [0] * 6  # passes of 8, of 4, and four of 2
+
+
+def test_each_phase_is_retried_by_itself():
+    def run(most, micro_batch):
+        job = adversaries(every=1, micro_batch=micro_batch)
+        job.trainer.model.d.append(Limit(most))
+        job.fit()
+        return job.trainer.model.state_dict(), job.trainer.history["train_g_loss"]
+
+    assert_equal(run(2, "auto"), run(None, 2))
+
+
 def test_a_retry_in_evaluation_starts_from_the_same_inputs_and_state(device):
     class Halving(Carrying):
         def __call__(self, model, batch):
@@ -163,6 +256,26 @@ def test_resuming_with_another_size_is_allowed_and_recorded(device):
     noisy(device, None, callbacks=[stop_at(4)]).fit(run_dir="run")
     assert noisy(device, 4, limited(4)).fit(run_dir="run")["step"][-1] == 9
     assert "micro_batch" in json.dumps(record_of("run")["changes"])
+
+
+RECIPE = """
+from typing import Literal
+from tests.gpu.test_micro_batch import noisy
+
+def build(epochs: int = 1, micro_batch: int | Literal["auto"] | None = None):
+    job = noisy("cpu", micro_batch)
+    job.options["epochs"] = epochs
+    return job
+"""
+
+
+def test_a_recipes_setting_may_change_on_resuming(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("splitting.py").write_text(RECIPE)
+    for flags in ("", "--epochs 2 --micro-batch 4", "--epochs 3 --micro-batch auto"):
+        assert main(f"train splitting.py --run-dir run {flags}".split()) == 0
+    changes = [tuple(change.values()) for change in record_of("run")["changes"]]
+    assert changes == [(3, "micro_batch", None, 4), (6, "micro_batch", 4, "auto")]
 
 
 @pytest.mark.parametrize("micro_batch", [3, "auto"])

@@ -3,11 +3,11 @@
 import gc
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.core import torch_compat
 from treadle.core.batch import leaves_of
@@ -18,6 +18,7 @@ from treadle.data.sources.windows import Batch
 from treadle.distributed.communicator import Communicator
 from treadle.runs.experiment import Change
 from treadle.training.step.memory import ONE_IS_TOO_MANY, is_out_of_memory
+from treadle.training.step.module_attributes import ModuleAttributes
 from treadle.training.step.side_effects import ForwardState
 
 T = TypeVar("T")
@@ -31,8 +32,14 @@ class MicroBatch:
         size: The size in force, or None while batches go whole. With "auto" it only ever falls.
     """
 
-    def __init__(self, setting: int | str | None, device: torch.device, state: Callable[[], ForwardState]) -> None:
-        self._device, self._forward_state = device, state
+    def __init__(
+        self,
+        setting: int | str | None,
+        device: torch.device,
+        modules: Collection[nn.Module],
+        forward_state: Callable[[], ForwardState],
+    ) -> None:
+        self._device, self._modules, self._forward_state = device, modules, forward_state
         self.is_on, self.is_auto = setting is not None, setting == "auto"
         is_number = self.is_on and not self.is_auto
         self.size = whole_number('micro_batch, unless it is "auto" or None,', setting) if is_number else None
@@ -56,7 +63,7 @@ class MicroBatch:
 
     def undo_for(self, batches: Iterable[Batch]) -> Callable[[], None]:
         """Copy what passes over these batches may change, and return the function that puts it back."""
-        state = self._forward_state()
+        attributes, state = ModuleAttributes(self._modules), self._forward_state()
         # A step may change its inputs in place. It is given copies of those that are not yet on its device.
         inputs = [
             (leaf, torch_compat.version_of(leaf), leaf.detach().clone())
@@ -66,6 +73,7 @@ class MicroBatch:
         ]
 
         def undo() -> None:
+            attributes.restore()
             state.restore()
             for tensor, saved in [(each, old) for each, was, old in inputs if torch_compat.version_of(each) != was]:
                 tensor.detach().copy_(saved)
@@ -135,7 +143,7 @@ class MicroBatch:
         return [] if old == self.setting else [Change("micro_batch", old, self.setting)]
 
 
-WHOLE_BATCHES = MicroBatch(None, CPU, lambda: ForwardState((), ()))
+WHOLE_BATCHES = MicroBatch(None, CPU, (), lambda: ForwardState((), ()))
 
 
 def _part_of(batch: Batch, rows: slice) -> Batch:
