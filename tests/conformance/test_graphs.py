@@ -93,8 +93,9 @@ def test_batches_of_graphs_equal_a_plain_loop(accumulate, loader, step):
 
 @promises
 @loaders
-def test_batches_of_graphs(loader, promise):
-    promise(partial(job, step=graph_step, loader=loader, accumulate=1))
+@pytest.mark.parametrize(("step", "accumulate"), [(graph_step, 1), (node_step, 3)])
+def test_batches_of_graphs(step, accumulate, loader, promise):
+    promise(partial(job, step=step, loader=loader, accumulate=accumulate))
 
 
 def one_graph():

@@ -202,4 +202,3 @@ def test_an_average_with_batch_norm_scores_as_timms_on_fashion_mnist(warmup):
     assert_close(weights_of(trainer.model), weights_of(average.module))
     assert history["valid_accuracy"] == [pytest.approx(accuracy, abs=2e-4)]
     assert accuracy > (0.8 if warmup else 0.5)
-    print("ACC", warmup, accuracy, history["valid_accuracy"])
