@@ -75,3 +75,8 @@ def test_many_small_classes_do_not_crowd_out_a_large_one(size):
     labels = np.r_[np.zeros(500, int), np.arange(1, 1 + 500 // size).repeat(size)]
     parts = [*split(range(1000), 0.1, 0.1, stratify=labels), *(v for _, v in folds(range(1000), 5, stratify=labels))]
     assert [np.mean(labels[part] == 0) for part in rows(parts)] == pytest.approx([0.5] * 8, abs=0.03)
+
+
+def test_too_many_examples_to_list_get_the_remedy():
+    with pytest.raises(treadle.ConfigError, match=r"Subset\(dataset, range"):
+        split(range(2**55))

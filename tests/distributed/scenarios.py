@@ -36,6 +36,7 @@ from tests.helpers import (
     stop_at,
     trainer_for,
 )
+from tests.training.checkpointing.examples_seen import examples_seen
 from treadle import Loader, rank, ranks
 from treadle.data import Arrays, ByLength, RandomFlip, Stream
 
@@ -373,6 +374,24 @@ def uneven():
         ],
         "own generator": used(DataLoader(torch.arange(12.0), 2, True, generator=torch.Generator().manual_seed(rank()))),
         "no data": attempt(lambda: used([])),
+    }
+
+
+def changed_shards():
+    """Each rank has its own shards of four numbers, which change after step 3."""
+
+    def seen_after(name, before, after):
+        def seen(shards, **options):
+            stream = Stream(shards[rank()], lambda shard: range(4 * shard, 4 * shard + 4))
+            return examples_seen(Loader(stream, 2), run_dir=name, **options)
+
+        first = seen(before, stop=3)
+        return attempt(lambda: seen(after)), first + seen(after, accept_changes=["shards"])
+
+    return {
+        "added": seen_after("added", [[0, 2], [1, 3]], [[0, 2], [4, 1, 3]]),
+        "added after the end": seen_after("ended", [[0, 2, 3], [1]], [[0, 2, 3], [1, 4]]),
+        "exchanged": seen_after("exchanged", [[0, 2], [1, 3]], [[0, 1], [2, 3]]),
     }
 
 

@@ -14,7 +14,7 @@ from tests.helpers import Augmented, assert_close, assert_equal, checkpoints, st
 pytestmark = pytest.mark.xdist_group("two ranks")
 
 NAMES = ["equivalence", "resuming", "elastic", "evaluation", "uneven", "buffers", "troubles", "printing", "sharding"]
-NAMES += ["phases", "updates", "micro_batches", "late_checks", "resident"]
+NAMES += ["phases", "updates", "micro_batches", "late_checks", "resident", "changed_shards"]
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +129,20 @@ def test_each_batch_of_uneven_data_is_used_once(results, case, values, steps, we
 def test_ranks_that_only_begin_alike_resume_exactly(results):
     for each in results("uneven"):
         assert each["same header, resumed"] == each["same header"]
+
+
+@pytest.mark.parametrize("case", ["added", "added after the end"])
+def test_a_shard_added_to_one_rank_is_noticed_and_no_example_comes_twice(results, case):
+    (refusal, first), (_, second) = (each[case] for each in results("changed_shards"))
+    assert "train.shards" in refusal
+    assert "restarts" not in refusal
+    assert sorted(first + second) == list(range(20))
+
+
+def test_ranks_that_exchange_shards_are_told_that_the_epoch_restarts(results):
+    (refusal, first), (_, second) = (each["exchanged"] for each in results("changed_shards"))
+    assert "the epoch restarts" in refusal
+    assert sorted(first[6:] + second[6:]) == list(range(16))
 
 
 def test_data_that_differs_by_accident_or_is_nowhere_is_refused(results):

@@ -25,18 +25,23 @@ def is_shuffled_stream(dataset: Any) -> bool:
     return any(type(part).__name__.startswith("BufferShuffled") for part in _parts(dataset))
 
 
+def streams_in(dataset: Any) -> list[Any]:
+    """The Hugging Face streams that `dataset` is, chains or holds."""
+    return [each for each in walk(dataset, _held_by) if _parts(each)]
+
+
 def stream_fingerprint(dataset: Any) -> dict[str, str]:
-    """Hashes of the files and the mixing of the Hugging Face streams that `dataset` is, chains or holds."""
-    streams = [each for each in walk(dataset, _held_by) if _parts(each)]
-    if not streams:
+    """Hashes of those streams' files, of their mixing, and of their operations, which a saved state must fit."""
+    if not (streams := streams_in(dataset)):
         return {}
-    files, mixing = [], []
+    files, mixing, operations = [], [], []
     for stream in streams:
         parts = _parts(stream)
         files += [_sources(part.kwargs, is_shuffled_stream(stream)) for part in parts if hasattr(part, "kwargs")]
         settings = [(name, vars(part).get(name)) for part in parts for name in _SETTINGS]
         mixing += [(name, np.asarray(value).tolist()) for name, value in settings if value is not None]
-    return {"files.streamed": _hash(files), "mixing": _hash(mixing)}
+        operations += [vars(part).get("batch_size") for part in parts]
+    return {"files.streamed": _hash(files), "mixing": _hash(mixing), "operations": _hash(operations)}
 
 
 def _held_by(dataset: Any) -> list[Any]:
@@ -59,11 +64,13 @@ def _sources(arguments: dict[str, Any], is_shuffled: bool) -> list[Any]:
     found = _flattened(list(arguments.values()))
     tables = [repr(fingerprint(each)) for each in found if is_hugging_face(each) and hasattr(each, "num_rows")]
     paths = list(dict.fromkeys(_location(each) for each in found if isinstance(each, str | os.PathLike)))
+    numbers = [each for each in found if isinstance(each, int | float)]  # among a generator's arguments
     if is_shuffled:
+        numbers.sort()
         tables.sort()
         paths.sort()
     names = [path if "://" in path else os.path.basename(path) for path in paths]
-    return [tables, names, [_contents(paths[number]) for number in spread(len(paths), _SAMPLED_FILES)]]
+    return [tables, numbers, names, [_contents(paths[number]) for number in spread(len(paths), _SAMPLED_FILES)]]
 
 
 def _flattened(value: Any) -> list[Any]:

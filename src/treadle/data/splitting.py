@@ -52,7 +52,13 @@ def _assigned(dataset: Any, sizes: list[int], stratify: Any, groups: Any, seed: 
     stratify, each class is first spread evenly along the line, so that every part gets its share of it.
     """
     random = numpy_generator(derive(checked_seed(seed), RngStream.SPLIT)[0])
-    unit_of = np.arange(sum(sizes)) if groups is None else _numbered("groups", groups, dataset)
+    try:
+        unit_of = np.arange(sum(sizes)) if groups is None else _numbered("groups", groups, dataset)
+    except MemoryError:
+        raise ConfigError(
+            f"a split lists every index, and {sum(sizes):,} do not fit in memory. Take each part with "
+            "Subset(dataset, range(start, stop))."
+        ) from None
     weights = np.bincount(unit_of)
     if len(weights) < len(sizes):
         units = "examples" if groups is None else "groups"

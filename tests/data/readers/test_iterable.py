@@ -134,6 +134,13 @@ def test_a_header_that_outlasts_the_comparison_loses_nothing():
         assert torch.cat(list(forked(dataset, 500))).bincount().tolist() == [22_000, 1, 1]
 
 
+def test_nor_does_one_in_files_that_worker_init_fn_hands_out():
+    dataset = From(lambda info: [0] * 1500 + [1 + dataset.file])
+    with unsharded():
+        batches = list(forked(dataset, 500, worker_init_fn=lambda worker: setattr(dataset, "file", worker)))
+    assert torch.cat(batches).bincount().tolist() == [3000, 1, 1]
+
+
 def naming_its_worker_at_the_end(info):
     yield from shuffled(info)
     print(f"worker {info.id} is done")

@@ -135,6 +135,45 @@ def test_a_change_to_one_of_the_loaders_functions_is_seen(make):
             assert list(loader) == [size]
 
 
+SIZE, SETTINGS = 0, {"size": 0}
+
+
+def sizes_from_settings():
+    return [SETTINGS["size"] for _ in range(1)]
+
+
+class Configured(Images):
+    _size = 0
+
+    def __getitem__(self, index):
+        return torch.tensor(0.0 + SIZE + sizes_from_settings()[0] + self._size)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda patch: patch.setitem(globals(), "SIZE", 1),
+        lambda patch: patch.setitem(SETTINGS, "size", 1),
+        lambda patch: patch.setattr(Configured, "_size", 1),
+    ],
+)
+def test_a_change_to_a_global_that_the_dataset_reads_is_seen(change, monkeypatch):
+    with Loader(Configured(), None, **KEPT) as loader:
+        assert list(loader) == [0, 0]
+        change(monkeypatch)
+        assert list(loader) == [1, 1]
+
+
+def test_so_is_a_new_default_dtype():
+    with Loader(Configured(), None, **KEPT) as loader:
+        list(loader)
+        torch.set_default_dtype(torch.float64)
+        try:
+            assert {example.dtype for example in loader} == {torch.float64}
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+
 class Scheduled:
     """Changes only in ways that reach its workers."""
 

@@ -186,11 +186,22 @@ class Grouped(Unsized):
         self.batch_size = batch_size
 
 
+class ByTokens:
+    def __init__(self, max_tokens):
+        self.max_tokens = max_tokens
+
+    def __iter__(self):
+        return iter(BatchSampler(NUMBERS, self.max_tokens, False))
+
+
 @pytest.mark.parametrize(
     "make",
     [
         lambda size: Loader(NUMBERS, batch_sampler=ByLength([1] * 50, size)),
         lambda size: Loader(NUMBERS, size, sampler=Grouped(size)),
+        lambda size: Loader(NUMBERS, batch_sampler=ByTokens(size)),
+        lambda size: Loader(torch.arange(50), None, sampler=BatchSampler(NUMBERS, size, False)),
+        lambda size: DataLoader(torch.arange(50), None, sampler=BatchSampler(NUMBERS, size, False)),
         lambda size: Loader(NUMBERS, 5, shuffle=True, seed=size),
         lambda size: Loader(Stream(range(5), tens, shuffle=size == 5), 5),
         lambda size: Loader(Stream([object()] * (6 - size), lambda _: range(50 // (6 - size))), 5),

@@ -162,6 +162,16 @@ def in_memory(first):
     return datasets.Dataset.from_dict({"id": range(first, first + 40)}).to_iterable_dataset(2)
 
 
+def rows_from(first):
+    yield from ({"id": row} for row in range(first, first + 40))
+
+
+def generated(first):
+    import datasets
+
+    return datasets.IterableDataset.from_generator(rows_from, gen_kwargs={"first": first})
+
+
 @pytest.mark.parametrize(
     ("make", "one", "other"),
     [
@@ -173,12 +183,15 @@ def in_memory(first):
         (lambda stream, step: stream(*["a/train.jsonl", "a/more.jsonl"][::step]), 1, -1),
         (lambda stream, rows: stream("a/train.jsonl").skip(rows), 1, 2),
         (lambda stream, first: in_memory(first), 0, 1),
+        (lambda stream, first: generated(first), 0, 1),
+        (lambda stream, is_mapped: in_memory(0).map(dict) if is_mapped else in_memory(0), False, True),
+        (lambda stream, size: in_memory(0).batch(size).map(lambda rows: {"id": rows["id"][0]}), 2, 1),
         (mixed, 0.5, 0.9),
     ],
 )
 def test_a_hugging_face_stream_of_other_rows_is_refused(stream, make, one, other):
     seen = rows_seen(make(stream, one), stop=3)
-    with pytest.raises(treadle.ResumeError, match=r"(?s)train\.(files|mixing).*the epoch restarts"):
+    with pytest.raises(treadle.ResumeError, match=r"(?s)train\.(files|mixing|operations).*the epoch restarts"):
         rows_seen(make(stream, other))
     assert seen + rows_seen(make(stream, one)) == rows_seen(make(stream, one), run_dir=None)
 
@@ -205,3 +218,20 @@ def test_a_shuffled_hugging_face_stream_says_that_it_replays_and_how_to_avoid_it
 
     assert sorted(run(stop=3) + run()) == list(range(100, 140))
     assert "replayed up to batch 3. To avoid that, leave out .shuffle()" in capsys.readouterr().out
+
+
+class PassingOnState(Listed):
+    def state_dict(self):
+        return self.examples.state_dict()
+
+    def load_state_dict(self, state):
+        self.examples.load_state_dict(state)
+
+
+def test_a_wrapper_that_saves_only_a_shuffled_streams_state_is_warned_of(stream):
+    def wrapped():
+        return PassingOnState(stream("a/train.jsonl").shuffle(seed=0, buffer_size=8))
+
+    rows_seen(wrapped(), stop=3)
+    with inexact("inexact-resume.*shuffle buffer"):
+        rows_seen(wrapped())

@@ -2,9 +2,13 @@
 
 import collections
 import contextlib
+import dis
 import enum
+import functools
 import itertools
 import numbers
+import sysconfig
+import types
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
@@ -22,6 +26,7 @@ Snapshot = dict[str, Any]  # a summary of each value, under the expression that 
 
 _SCALARS = (str, bytes, numbers.Number, np.generic, range, PurePath, enum.Enum, torch.dtype, type, type(None))
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(PurePath(__file__).parents[2]), "<frozen")
 _MOST_OBJECTS = 5_000
 _MOST_PARTS = 256  # of one object, to look into
 _WHOLE, _SAMPLED = 2**18, 4096  # items. A list or an array that is longer than the first is sampled down to the second
@@ -29,7 +34,7 @@ _WHOLE, _SAMPLED = 2**18, 4096  # items. A list or an array that is longer than 
 
 def snapshot(roots: Mapping[str, Any]) -> Snapshot:
     """Summarize named objects and what they refer to, nearest first, without reading any example."""
-    found: Snapshot = {}
+    found: Snapshot = {"torch's default dtype": (torch.dtype, torch.get_default_dtype())}
     seen: set[int] = set()
     waiting = collections.deque(roots.items())
     while waiting and len(found) < _MOST_OBJECTS:
@@ -48,6 +53,7 @@ def snapshot(roots: Mapping[str, Any]) -> Snapshot:
             if id(value) not in seen:
                 seen.add(id(value))
                 waiting.extend((name + suffix, part) for suffix, part in dict(_parts(value)).items())
+                waiting.extend(_globals_read_by(value))
     return found
 
 
@@ -55,6 +61,12 @@ def differences(old: Snapshot, new: Snapshot, *, additions: bool) -> list[str]:
     """The names whose values differ. With `additions`, also the new ones, such as those of a cache's entries."""
     changed = [name for name in old if name in new and old[name] != new[name]]
     return changed + [name for name in new if additions and name not in old]
+
+
+def plain_values(found: Snapshot) -> dict[str, str]:
+    """The numbers, texts and paths in a snapshot, which can be compared between processes."""
+    entries = ((name, *entry) for name, entry in found.items() if type(entry) is tuple)
+    return {name: repr(value) for name, kind, value in entries if issubclass(kind, str | numbers.Number | PurePath)}
 
 
 def warn_of_stale_workers(name: str, remedy: str) -> None:
@@ -68,12 +80,28 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     """The defaults in an object's classes, and then its own parts. Of a long dict, the first and the last entries."""
     for base in reversed(type(value).__mro__):
         for name, default in vars(base).items():
-            if not name.startswith("_") and issubclass(type(default), (*_SCALARS, *_COLLECTIONS, dict)):
+            if not name.startswith("__") and issubclass(type(default), (*_SCALARS, *_COLLECTIONS, dict)):
                 yield f".{name}", default
     if issubclass(type(value), dict):
         for entries in (dict.items(value), reversed(dict.items(value))):
             yield from ((f"[{key!r}]", item) for key, item in itertools.islice(entries, _MOST_PARTS))
     yield from itertools.islice(parts_of(value), _MOST_PARTS)
+
+
+def _globals_read_by(value: Any) -> Iterator[tuple[str, Any]]:
+    """The global variables that a function of the user's reads, or that the methods of such an object do."""
+    methods = (each for base in type(value).__mro__ for name, each in vars(base).items() if name != "__init__")
+    for function in (value, *methods):
+        if type(function) is types.FunctionType and not function.__code__.co_filename.startswith(_LIBRARIES):
+            for name in _global_names(function.__code__):
+                if name in function.__globals__:
+                    yield f"{function.__module__}.{name}", function.__globals__[name]
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> list[str]:
+    inner = [name for each in code.co_consts if type(each) is types.CodeType for name in _global_names(each)]
+    return [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"] + inner
 
 
 def _identity(value: Any) -> int | None:

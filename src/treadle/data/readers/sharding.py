@@ -11,6 +11,7 @@ from torch.utils.data import ChainDataset, get_worker_info
 from treadle.core.errors import note, warn
 from treadle.core.seeds import RngStream
 from treadle.data.fetching.fetcher import NO_EXAMPLE
+from treadle.data.fetching.snapshot import plain_values, snapshot
 from treadle.data.workers.child import WorkerInfo, WorkerState
 from treadle.data.workers.manager import WorkerManager
 from treadle.data.workers.pickling import dumps
@@ -61,6 +62,8 @@ class ShardingProbe:
         asked, hashes = asked | more_asked, hashes | more_hashes
         if len(hashes) > 1:
             return self._all(asked)
+        if self._copies_differ():
+            asked |= {"id"}  # which worker_init_fn is given
         examples, size, has_ended = 1, 0, False
         while len(hashes) == 1 and not has_ended and not _is_enough(examples, size, asked):
             for worker in self.pool.workers:
@@ -76,6 +79,15 @@ class ShardingProbe:
         if len(hashes) > 1 or (goes_by_id_alone(asked) and not has_ended):  # one worker might get only its own share
             return self._all(asked)
         return self._one("all get the same examples" if has_ended else f"all begin with the same {examples:,} examples")
+
+    def _copies_differ(self) -> bool:
+        """Whether `worker_init_fn` has given the workers' copies of the dataset other settings, such as a file each."""
+        if self.manager.options.worker_init_fn is None:
+            return False
+        for worker in self.pool.workers:
+            worker.send(describe, _settings)
+        first, *others = [worker.receive() for worker in self.pool.workers]
+        return any(each != first for each in others)
 
     def _open(self, indices: range, *, may_read_alone: bool = False) -> tuple[set[str], set[bytes]]:
         """Start these workers. Returns what the dataset asked of them, and the hashes of their first examples."""
@@ -128,6 +140,10 @@ def _read_first(worker_state: WorkerState, start: Start, index: int, may_read_al
     if may_read_alone and not info.asked:  # the dataset may yet ask later in the epoch
         info.become_only_worker()
     return asked_so_far(), blake2b(_pickled(list(itertools.islice(examples, 1)))).digest()
+
+
+def _settings(worker_state: WorkerState) -> dict[str, str]:
+    return plain_values(snapshot({"dataset": worker_state.fetcher.dataset}))
 
 
 def _read_on(worker_state: WorkerState, seed: int, epoch: int, done: int, count: int) -> tuple[Any, ...]:

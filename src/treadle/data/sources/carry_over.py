@@ -14,10 +14,12 @@ from treadle.data.readers.iterable import with_earlier_size
 from treadle.data.readers.order import samplers_of
 from treadle.data.readers.stream import StreamPosition
 from treadle.data.sources.clone import arguments_of, can_clone, is_map_style
-from treadle.data.sources.source import PER_RANK
+from treadle.data.sources.source import OF_RANKS, PER_RANK
+from treadle.distributed.communicator import Communicator
 
 State = dict[str, Any]
 
+_OF_BATCHES = {"batch_size", "drop_last"}
 _SHARDS = {"shards", "shards.listed"}
 _OF_STREAM = _SHARDS | {"order"}
 
@@ -37,8 +39,6 @@ def carried_over(data: Any, state: State, place: SavedPlace, was: Mapping[str, A
     `was` has the old value of each entry of the source's `describe()` that has changed. It has "seed" if the seed of
     the order has.
     """
-    if PER_RANK in state:
-        return _for_each_rank(data, state, place, was)
     changed = set(was)
     harmless = {name for name in changed if _leaves_order(name, data)}
     if harmless - {"drop_last"}:  # the same examples may look different now
@@ -55,17 +55,30 @@ def carried_over(data: Any, state: State, place: SavedPlace, was: Mapping[str, A
     return None if changed else state
 
 
-def _for_each_rank(data: Any, state: State, place: SavedPlace, was: Mapping[str, Any]) -> State | None:
-    """For data of which each rank has its own. With other shards, one rank might get what another has finished."""
-    if not set(was) <= {"batch_size", "drop_last"}:
-        return None
-    ranks = []
-    for local in state[PER_RANK]:
+def carried_over_on_ranks(
+    data: Any, state: State, place: SavedPlace, was: Mapping[str, Any], communicator: Communicator
+) -> State | None:
+    """The same, also for a state in which each rank has data of its own. All ranks must call this."""
+    if PER_RANK not in state:
+        return carried_over(data, state, place, was)
+    if len(state[PER_RANK]) != communicator.world_size:
+        return state if set(was) <= _OF_BATCHES else None  # loading it is refused
+    was = {name.partition(OF_RANKS)[0]: old for name, old in was.items()}
+    local = state[PER_RANK][communicator.rank]
+    carried = None
+    if set(was) <= _OF_BATCHES or (set(was) <= _OF_BATCHES | _OF_STREAM and _keeps_its_shards(data, local["state"])):
         carried = carried_over(data, local["state"], SavedPlace(place.seed, place.epoch, local["taken"]), was)
-        if carried is None:
-            return None
-        ranks.append(local | {"state": carried})
-    return {PER_RANK: ranks}
+    has_ended = local["ended"] and set(was) <= _OF_BATCHES  # a new shard may give it more to read
+    ranks = communicator.all_gather_object(local | {"state": carried, "ended": has_ended})
+    return None if any(each["state"] is None for each in ranks) else {PER_RANK: ranks}
+
+
+def _keeps_its_shards(data: Any, state: State) -> bool:
+    """Whether a Stream has all the shards that it had. One that a rank gives up may come again from another."""
+    if not (_reads_stream(data) and "stream" in state):
+        return False
+    moved = new_indices(state["stream"]["shards"], shard_names(data.dataset.shards))
+    return moved is not None and None not in moved
 
 
 def _leaves_order(name: str, data: Any) -> bool:

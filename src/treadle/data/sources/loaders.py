@@ -1,6 +1,7 @@
 """The sources for torch's DataLoader and for Treadle's Loader."""
 
 import functools
+import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -25,6 +26,8 @@ from treadle.data.readers.sizes import ResizedBatches, examples_before
 from treadle.data.sources.counting import with_sizes
 from treadle.data.sources.source import BatchSource
 from treadle.distributed.communicator import ALL, Share
+
+_SIZE_NAME = re.compile(r"batch_size$|per_batch$|budget$|^_?max_")
 
 # By a DataLoader's iterator: what its persistent workers have a copy of. They outlive a call of `fit`.
 _copied = weakref.WeakKeyDictionary[Any, Snapshot]()
@@ -51,6 +54,17 @@ class _DatasetSource(BatchSource):
         batches, rest = divmod(examples - examples_before(done, self._earlier, 1), batching.batch_size)
         return int(done + batches + (1 if rest and not batching.drop_last else 0))
 
+    def _sizes_in_samplers(self) -> dict[str, str]:
+        """The settings by which samplers cut batches, such as `max_tokens`, apart from the loader's own batch size."""
+        sizes = [
+            f"{name}={value}"
+            for sampler in self.samplers
+            for name, value in sorted(getattr(sampler, "__dict__", {}).items())
+            if type(value) in (int, float) and _SIZE_NAME.search(name)
+            if not (sampler is self.data.batch_sampler and name == "batch_size")
+        ]
+        return {"batch_size.sampler": ", ".join(sizes)} if sizes else {}
+
     def why_empty(self) -> str:
         return why_no_batches(self.data, self.name)
 
@@ -74,6 +88,7 @@ class DataLoaderSource(_DatasetSource):
             "batch_size": getattr(self.data.batch_sampler, "batch_size", None),
             "drop_last": self.data.drop_last,
             "order": ", ".join(map(sampler_fingerprint, self.samplers)),
+            **self._sizes_in_samplers(),
             **fingerprint(self.data.dataset),
             **stream_fingerprint(self.data.dataset),
         }
@@ -187,6 +202,7 @@ class LoaderSource(_DatasetSource):
             "shuffle": pipeline.order.shuffle,
             "seed": self.data.seed if pipeline.seed_is_given else None,
             "order": ", ".join(map(sampler_fingerprint, self.samplers)) or None,
+            **self._sizes_in_samplers(),
             **fingerprint(self.data.dataset),
             **stream_fingerprint(self.data.dataset),
             **self._shards_that_are_no_paths(),

@@ -11,7 +11,7 @@ from treadle.data.encoding import Encoding
 from treadle.data.fetching.fetcher import NOTHING, Batches, Counted
 from treadle.data.readers.order import generators_of
 from treadle.data.readers.replay import sample_of
-from treadle.data.sources.source import PER_RANK, BatchSource, rank_count_changed
+from treadle.data.sources.source import OF_RANKS, PER_RANK, BatchSource, rank_count_changed
 from treadle.distributed.communicator import Communicator
 
 _LONGEST_COMMON = 1000  # batches. Ranks that agree for longer, and then differ, were meant to have the same data
@@ -59,7 +59,12 @@ class ShardedIterableSource(BatchSource):
         return self.inner.seed_or(default)
 
     def describe(self) -> dict[str, Any]:
-        return self.inner.describe()
+        """Rank 0's description, and a hash of each entry in which the ranks differ. All ranks must call this."""
+        first, *others = self.communicator.all_gather_object(self.inner.describe())
+        suffix = f"{OF_RANKS}{self.communicator.world_size}"  # so that it is compared only on as many ranks
+        entries = {name: [each.get(name) for each in others] for name in first if name != "seed"}
+        differing = {name: values for name, values in entries.items() if set(values) != {first[name]}}
+        return dict(first) | {name + suffix: digest(values)[:6].hex() for name, values in differing.items()}
 
     def open(self, seed: int, epoch: int, start: int = 0, *, ahead: int = 0, pin: bool = False) -> None:
         self._is_open = True

@@ -15,7 +15,7 @@ from treadle.data.encoding import Encoding
 from treadle.data.fetching.fetcher import Batches, Counted
 from treadle.data.fetching.resources import restoring
 from treadle.data.fingerprint import fingerprint
-from treadle.data.hugging_face import is_shuffled_stream, stream_fingerprint
+from treadle.data.hugging_face import is_shuffled_stream, stream_fingerprint, streams_in
 from treadle.data.loader import WRAPPED_EPOCH
 from treadle.data.protocol import has_state, length_of
 from treadle.data.readers.order import generators_of
@@ -24,6 +24,7 @@ from treadle.data.readers.sizes import EarlierSizes
 from treadle.distributed.communicator import ALL, Share
 
 PER_RANK = "ranks"  # the key of a state in which each rank has a position of its own
+OF_RANKS = ".ranks_"  # in a description, marks an entry that stands for the data of all ranks but the first
 
 
 class BatchSource:
@@ -98,6 +99,8 @@ class BatchSource:
             self._earlier = ()
         if self._replay_check is not None:
             self._replay_check.begin(start)
+        if start and self._stateful is not None and self.replay_remedy is None:
+            self._warn_of_shuffle_buffer()
         self._batches = self._read(seed, epoch, start, ahead, pin)
         self._expected_end = self.epoch_length
 
@@ -178,6 +181,17 @@ class BatchSource:
         self._earlier = state.get("sizes", ())
         if self._replay_check is not None:
             self._replay_check.load_state_dict(state)
+
+    def _warn_of_shuffle_buffer(self) -> None:
+        """A wrapper that resumes by its own state may only pass on that of a shuffled stream, which is incomplete."""
+        dataset = getattr(self.data, "dataset", self.data)
+        if shuffled := [each for each in streams_in(dataset) if is_shuffled_stream(each)]:
+            warn(
+                "inexact-resume",
+                f"{self.name} resumes by its own state, and holds a shuffled Hugging Face stream. That stream's state "
+                "leaves out its shuffle buffer, so this epoch misses the examples that were in it. To avoid that, "
+                f"{remedy_for(shuffled[0])}.",
+            )
 
     def _iterable(self) -> Any:
         """What is iterated for an epoch."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.data.sources.carry_over import SavedPlace, carried_over
+from treadle.data.sources.carry_over import SavedPlace, carried_over_on_ranks
 from treadle.runs.experiment import Change
 from treadle.training.checkpointing.run_state import RunState
 from treadle.training.position import RunSeeds
@@ -23,7 +23,7 @@ def data_after_changes(run: RunState, checkpoint: Mapping[str, Any], changes: li
         return replaced
     position = checkpoint["position"]
     place = SavedPlace(old_seed, position["epoch"], position["batch"])
-    replaced["data"] = carried_over(run.config.train.data, checkpoint["data"], place, was)
+    replaced["data"] = carried_over_on_ranks(run.config.train.data, checkpoint["data"], place, was, run.communicator)
     if replaced["data"] is None:
         replaced["position"] = position | {"batch": 0}
     return replaced
