@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, StackDataset, Subset
 
@@ -101,3 +102,21 @@ def test_augmentations_in_a_model_compile_to_one_graph():
 def test_a_stack_of_tensors_gives_dataloaders_batches(stack, labels):
     dataset = stack(torch.randn(5, 3), labels)
     assert_equal(list(Loader(dataset, 2)), list(DataLoader(dataset, 2)))
+
+
+@pytest.mark.slow
+def test_no_copy_to_cuda_waits():
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function is torch.ops.aten._to_copy.default and args[0].device != result.device:
+                copies.append((result.device.type, kwargs.get("non_blocking")))
+            return result
+
+    copies, augment = [], nn.Sequential(RandomFlip(), Normalize(0.5, 0.25))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        images = torch.empty(10, 1, 6, 6, dtype=torch.uint8, device="cuda")
+        with Copies():
+            batches = list(Loader(Arrays(images), 5, True, seed=0, batch_transform=augment))
+    assert [x.device.type for [x] in batches] == ["cuda"] * 2
+    assert copies == [("cuda", True)] * (1 + 2 * 3)  # the order, and each batch's draws, scale and shift
