@@ -12,12 +12,14 @@ debian = @if ($(2)) >/dev/null; then :; \
 	elif command -v apt-get >/dev/null; then $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends $(1); \
 	else echo "Without $(1), the tests that need it are skipped."; fi
 
-ON_GPU := PYTHONPATH=$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 timeout --foreground -s INT -k 10 460 $(PYTHON) -u
+ON_GPU := PYTHONPATH=$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 timeout --foreground -s INT -k 10 470 $(PYTHON) -u
 GPU_TESTS_ELSEWHERE = $(shell grep -rl --include 'test_*.py' --exclude-dir gpu mark.gpu tests)
-need-gpu = @$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} finds no CUDA GPU.")' \
-	|| { echo "make $@ needs a GPU, and a Python whose torch can use it: make $@ PYTHON=path/to/python"; exit 1; }
+FOR_GPU_BENCHMARK := numpy, psutil
+FOR_GPU_TESTS := $(FOR_GPU_BENCHMARK), pytest, cloudpickle, matplotlib, PIL
+need-gpu = @$(PYTHON) -c 'import sys, torch, $(1); torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} finds no CUDA GPU.")' \
+	|| { echo "make $@ needs a GPU, and a Python with a CUDA build of torch and with $(1): make $@ PYTHON=path/to/python"; exit 1; }
 
-.PHONY: demo test test-slow test-all test-conformance test-gpu lint format check-install bench fashion-mnist fortunes browser
+.PHONY: demo test test-slow test-all test-conformance test-gpu lint format check-install bench bench-gpu fashion-mnist fortunes browser
 
 demo: .venv/.demo
 	$(BIN)/treadle demo
@@ -37,8 +39,8 @@ test-conformance: $(LIBRARIES)/.ready fashion-mnist fortunes
 
 # With the Python and the torch that are there, so that it needs no network.
 test-gpu:
-	$(need-gpu)
-	$(ON_GPU) -m pytest -q -m "gpu or any_device" --durations 10 tests/gpu $(GPU_TESTS_ELSEWHERE)
+	$(call need-gpu,$(FOR_GPU_TESTS))
+	$(ON_GPU) -m pytest -q -m "gpu or any_device" --durations 10 tests/gpu $(GPU_TESTS_ELSEWHERE) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -64,7 +66,10 @@ bench: .venv/.bench $(LIBRARIES)/.ready fashion-mnist
 	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python -m benchmarks.saving
 	$(LIBRARIES)/bin/python -m benchmarks.ema
-	$(BIN)/python -m benchmarks.accelerator
+
+bench-gpu:
+	$(call need-gpu,$(FOR_GPU_BENCHMARK))
+	$(ON_GPU) -m benchmarks.gpu $(ARGS)
 
 fashion-mnist:
 	$(call debian,dataset-fashion-mnist,test -d $(FASHION))

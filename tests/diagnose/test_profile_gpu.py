@@ -32,11 +32,13 @@ def profiled(monkeypatch):
 
     def run(busy, *, loading=0.0, room=2**30, layer=None, **options):
         def spans(train):
+            began = now[0]
             train()
-            return [(k, k + 0.01 * busy) for k in range(8) for _ in ("a stream", "another")] if busy else []
+            half = (now[0] - began) * (busy or 0) / 2
+            return [(start, start + half) for start in (0, 100) for _ in ("a stream", "another") if busy]
 
         def train(data):
-            return treadle.Loader(data, 16, batch_transform=lambda batch: clock(loading) and batch)
+            return treadle.Loader(data, 16, batch_transform=lambda batch: (clock(loading), batch)[1])
 
         monkeypatch.setattr(gpu, "_kernel_spans", spans)
         monkeypatch.setattr(gpu, "_room_for_data", lambda _: room)
@@ -78,6 +80,6 @@ def test_a_job_that_has_graphs_is_timed_with_them(profiled):
     assert (report.examples_per_s["model"], gains) == (pytest.approx(16 / 0.002, rel=0.05), {})
 
 
-@pytest.mark.parametrize(("room", "gain"), [(2**20, 2), (1000, None)])
+@pytest.mark.parametrize(("room", "gain"), [(2**20, pytest.approx(2, rel=0.05)), (1000, None)])
 def test_resident_data_is_advised_if_it_fits(profiled, room, gain):
-    assert profiled(0.95, loading=0.01, room=room)[1].get("resident-data") == pytest.approx(gain, rel=0.05)
+    assert profiled(0.95, loading=0.01, room=room)[1].get("resident-data") == gain

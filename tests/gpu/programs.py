@@ -45,7 +45,7 @@ def label_out_of_range(mode):
 
 
 def failed_capture():
-    """No operator shows these waits. Torch refuses the first before it reaches CUDA, and the second spoils a capture."""
+    """No operator shows these waits. Torch refuses the first before it reaches CUDA. The second spoils a capture."""
     for wait in (lambda: torch.cuda.current_stream().synchronize(), lambda: torch.cuda.current_stream().query(), None):
 
         def step(model, batch, wait=wait):

@@ -1,15 +1,17 @@
 """With CUDA's own graphs. Without a GPU the same tests run with the double, which shows only that they are sound."""
 
 import functools
+import gc
 
 import pytest
 import torch
 from torch import nn
 
 from tests.gpu.jobs import cnn, job, lstm, mlp, transformer
-from tests.helpers import Hooks, assert_equal, finished, on_disk, stop_at
+from tests.helpers import Hooks, assert_equal, finished, on_disk, outcome, stop_at
 from tests.recorded_graphs import RecordedCapture, count_graphs
-from treadle import Output, TreadleWarning
+from treadle import Loader, Output, TreadleWarning
+from treadle.data.datasets.arrays import Arrays, arrays_of
 from treadle.training.step.graphs.cuda import CudaCapture
 
 pytestmark = pytest.mark.filterwarnings(r"error:\[not-captured\]")
@@ -34,9 +36,35 @@ def test_replays_give_the_eager_run_bit_for_bit(device, counts, model, precision
     assert (counts.captures, counts.replays > 50) == (4, True)  # the short last batch has a graph too
 
 
-def test_micro_batches_are_replayed(device, counts):
-    assert_as_eager(transformer, device, micro_batch=8)
-    assert (counts.captures, counts.replays > 50) == (2, True)
+@pytest.mark.parametrize(("micro_batch", "captures"), [(8, 2), ("auto", 4)])
+def test_micro_batches_are_replayed(device, counts, micro_batch, captures):
+    assert_as_eager(transformer, device, micro_batch=micro_batch, epochs=6)
+    assert (counts.captures, counts.replays > 50) == (captures, True)
+
+
+def test_resident_data_is_replayed_as_data_from_the_host_is_run_eagerly(device, counts):
+    made = job(cnn, device, cuda_graphs=True, accumulate=2)
+    resident = Arrays(*(array.to(device) for array in arrays_of(made.train.dataset)))
+    made.trainer.fit(Loader(resident, 16, True), made.valid, epochs=3)
+    assert_equal(outcome(made.trainer), finished(job(cnn, device, accumulate=2)))
+    assert counts.replays > 20
+
+
+def test_freeing_one_runs_graphs_leaves_anothers_whole(device, counts):
+    """Torch frees the cuBLAS workspace of a stream with any of its graphs. Long, thin products use the workspace."""
+
+    def thin(dropout):
+        layers = nn.Linear(16, 2**14), nn.Dropout(dropout), nn.Linear(2**14, 4)
+        return nn.Sequential(*layers), lambda size: torch.randn(size, 16)
+
+    def free_another(_, record):
+        if record["step"] == 8:
+            job(mlp, device, cuda_graphs=True).fit()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    assert_as_eager(thin, device, callbacks=[Hooks(on_step=free_another)])
+    assert counts.captures == 3 * 4  # two shapes, in this run and in the two that the callback made
 
 
 def test_a_count_on_the_device_weights_the_replays(device, counts):

@@ -22,7 +22,7 @@ def test_check_passes_a_healthy_job_and_leaves_it_as_it_was(device, precision):
 
 
 def test_check_finds_a_mistake(device):
-    assert "double-softmax" in [each.code for each in treadle.check(job(mlp(nn.Softmax(1)), device=device)).findings]
+    assert "softmax-twice" in [each.code for each in treadle.check(job(mlp(nn.Softmax(1)), device=device)).findings]
 
 
 @pytest.mark.parametrize("cuda_graphs", [pytest.param(False, marks=pytest.mark.gpu), True])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.helpers import Weight, trainer_for
+from tests.helpers import Weight, on_purpose, trainer_for
 from treadle import Loader
 
 
@@ -15,6 +15,7 @@ class Numbered:
         return {"large": torch.full((2**17,), float(index)), "small": torch.tensor(index)}
 
 
+@on_purpose("unshuffled")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_no_memory_is_used_again_before_the_device_has_read_it(device, workers, accumulate):

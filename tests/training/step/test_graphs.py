@@ -1,7 +1,9 @@
 """`cuda_graphs`, with a double that records operators and replays them. tests/gpu has the same with CUDA's graphs."""
 
+import dataclasses
 import functools
 import random
+import types
 import warnings
 
 import numpy as np
@@ -12,7 +14,7 @@ from torch.nn import functional as F
 
 import treadle
 from tests.diagnose.jobs import Apply
-from tests.helpers import SAM, Carrying, Hooks, assert_equal, finished, on_purpose, outcome, stop_at, trainer_for
+from tests.helpers import SAM, Carrying, Hooks, Limit, assert_equal, finished, on_purpose, outcome, stop_at, trainer_for
 from tests.recorded_graphs import RecordedCapture, count_graphs
 from treadle import Loader, Output
 from treadle.data import Arrays
@@ -85,7 +87,11 @@ def test_three_batches_run_eagerly_and_the_rest_run_no_python(counts):
         {"precision": "fp16", "accumulate": 2, "clip_norm": 1},
         {"step": masked, "accumulate": 3},
         {"micro_batch": 2, "accumulate": 2},
+        {"micro_batch": "auto", "accumulate": 2},
+        {"micro_batch": 3, "size": 23, "accumulate": 2, "clip_norm": 0.1, "ema": 0.5, "precision": "bf16", "epochs": 6},
         {"optimizer": SAM, "closure": True},
+        {"optimizer": SAM, "closure": True, "micro_batch": 2, "clip_norm": 0.1},
+        {"optimizer": functools.partial(torch.optim.LBFGS, max_iter=2), "accumulate": 2},
         {"optimizer": functools.partial(torch.optim.AdamW, fused=True)},
     ],
 )
@@ -135,6 +141,17 @@ def test_a_run_resumes_exactly_with_graphs_on_or_off(counts, before, after):
     resumed = finished(job(after, ema=0.5), run_dir="run", config={"cuda_graphs": after})
     assert_equal(resumed, finished(job(False, ema=0.5)))
     assert counts.captures == 2 * (before + after)
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_run_whose_micro_batches_were_halved_resumes_exactly(counts, in_backward):
+    def make(cuda_graphs, *callbacks):
+        limited = functools.partial(network, Limit(2, in_backward=in_backward))
+        return job(cuda_graphs, limited, micro_batch="auto", accumulate=2, ema=0.5, callbacks=callbacks)
+
+    make(True, stop_at(5)).fit(run_dir="run")
+    assert_equal(finished(make(True), run_dir="run"), finished(make(False)))
+    assert (counts.captures, counts.replays > 40) == (4, True)
 
 
 def test_each_phase_has_graphs_of_its_own(counts):
@@ -359,6 +376,32 @@ def test_globals_closures_and_settings_are_watched(monkeypatch):
     assert changed_by(lambda: settings.inner.update(rate=0.6)) == "settings.inner.rate"
     assert changed_by(lambda: weights.append(1)) == "weights"
     assert changed_by(lambda: monkeypatch.setitem(globals(), "TEMPERATURE", 2.0)) == "TEMPERATURE"
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    last_epoch: int = 0
+
+
+@pytest.mark.parametrize("kind", ["class", "class of an object", "module", "slots", "scheduler"])
+def test_a_change_of_an_attribute_that_the_step_names_is_followed(counts, kind):
+    def make(cuda_graphs):
+        changed = {
+            "module": lambda: types.ModuleType("config"),
+            "slots": Slotted,
+            "scheduler": lambda: torch.optim.lr_scheduler.StepLR(torch.optim.SGD(network().parameters()), 1),
+        }.get(kind, lambda: type("Config", (), {}))()
+        changed.last_epoch = 0
+        read = changed() if kind == "class of an object" else changed
+
+        def step(model, batch):
+            return F.cross_entropy(model(batch[0]), batch[1]) * (1 + read.last_epoch)
+
+        advance = Hooks(on_validation=lambda *_: setattr(changed, "last_epoch", changed.last_epoch + 1))
+        return job(cuda_graphs, step=step, callbacks=[advance])
+
+    assert_as_eager(make)
+    assert counts.captures == 6
 
 
 ON_THE_HOST = torch.tensor(2.0)

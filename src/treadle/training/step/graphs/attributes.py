@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 import operator
 import pickle
@@ -18,7 +19,7 @@ from treadle.core.torch_compat import hooks_of_tensor
 
 _DEPTH = 4  # how many references are followed from a module or from the step function
 _MOST_ITEMS = 1000  # of a longer list, set or dict, only the length is watched
-_LIBRARIES = ("torch", "treadle", "logging")  # their functions and objects are not looked into, unless they are modules
+_LIBRARIES = ("torch", "treadle", "logging")  # their functions are not looked into, nor all of their objects
 _PLAIN = (int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
@@ -35,8 +36,12 @@ class Attributes:
         self._readings: list[tuple[str, Callable[[], Any], Any]] = []  # a name, how to read it, and what that gave
         self._tensors: list[Tensor] = []
         self._tensor_names: list[str] = []
+        self._names: set[str] = set()  # of the globals and attributes in the functions' code
+        self._namespaces: list[tuple[str, Any]] = []  # classes and the like, of which only those names are watched
         for name, root in roots.items():
             self._add(name, root, _DEPTH)
+        for name, namespace in self._namespaces:  # which grows meanwhile
+            self._add_named_attributes(name, namespace)
         self._views = [each.values() if isinstance(each, dict) else each for _, each, _ in self._containers]
         self._values = list(itertools.chain.from_iterable(self._views))
         self._places = self._places_of_tensors()
@@ -63,7 +68,7 @@ class Attributes:
         return [(each.data_ptr(), each.requires_grad, hooks_of_tensor(each)) for each in self._tensors]
 
     def _add(self, name: str, value: Any, depth: int) -> None:
-        if isinstance(value, (*_PLAIN, type, types.ModuleType)) or id(value) in self._seen:
+        if isinstance(value, (*_PLAIN, types.NoneType)) or id(value) in self._seen:
             return
         if depth < 0 and not isinstance(value, nn.Module):
             return
@@ -79,6 +84,7 @@ class Attributes:
                 self._add(f"{name}.{key}", part, _DEPTH)
             self._add_container(name, vars(value), _DEPTH)
             self._add(f"{name}.forward", getattr(type(value), "forward", None), 1)
+            self._add(type(value).__name__, type(value), 0)
         elif isinstance(value, torch.Generator):
             self._watch(name, lambda: value.get_state().numpy().tobytes())
         elif isinstance(value, _GENERATORS):
@@ -93,10 +99,26 @@ class Attributes:
                 self._add(name, part, depth)
         elif isinstance(value, types.FunctionType):
             self._add_function(name, value, depth)
+        elif isinstance(value, type | types.ModuleType):
+            if not _is_library(value.__module__ if isinstance(value, type) else value.__name__):
+                self._namespaces.append((name, value))
         elif hasattr(value, "__dict__") and not _is_library(type(value).__module__):
             self._add_container(name, vars(value), depth)
+            self._add(type(value).__name__, type(value), 0)
             if callable(value):
                 self._add(name, type(value).__call__, depth)
+        else:
+            self._namespaces.append((name, value))
+
+    def _add_named_attributes(self, name: str, namespace: Any) -> None:
+        """Such as `config.beta` of a Python module, or `scheduler.last_epoch`. Properties and methods are left out."""
+        for attribute in sorted(self._names.intersection(dir(namespace))):
+            value = inspect.getattr_static(namespace, attribute, None)
+            if isinstance(value, types.MemberDescriptorType):  # a slot
+                value = getattr(namespace, attribute, None)
+            if isinstance(value, (*_PLAIN, Tensor, dict, list, tuple)) and not attribute.startswith("__"):
+                read = functools.partial(getattr, namespace, attribute, None)
+                self._add(f"{name}.{attribute}", self._watch(f"{name}.{attribute}", read), 2)
 
     def _add_container(self, name: str, container: Collection[Any], depth: int) -> None:
         if len(container) > _MOST_ITEMS:
@@ -115,6 +137,7 @@ class Attributes:
         for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it has no value yet
                 self._add(variable, self._watch(variable, functools.partial(getattr, cell, "cell_contents")), depth - 1)
+        self._names.update(_names_in(function.__code__))
         for variable in _names_in(function.__code__):
             if variable in function.__globals__:
                 read = functools.partial(function.__globals__.get, variable)
@@ -147,7 +170,7 @@ def _is_library(module: str | None) -> bool:
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
-    """The names that may be globals, also in inner functions and comprehensions."""
+    """The names that may be globals or attributes, also in inner functions and comprehensions."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

@@ -24,9 +24,14 @@ class CudaCapture:
         self._pool = torch.cuda.graph_pool_handle()
 
     def warm_up(self, function: Callable[[], object]) -> None:
-        """Run `function` on the stream that captures, so that cuBLAS and cuDNN set that up beforehand."""
+        """Run `function` on the stream that captures, so that cuBLAS and cuDNN set that up beforehand.
+
+        Torch frees that stream's cuBLAS workspace with any graph of the stream, though others still use it. So it is
+        freed now, and the capture makes a new one in the pool, whose memory stays for as long as its graphs do.
+        """
         with self._on_own_stream():
             function()
+            self._capture_and_free()
         gc.collect()  # freeing some other graph in the middle of a capture would spoil it
         torch.cuda.empty_cache()  # the pool cannot take memory from the cache
 
@@ -50,11 +55,15 @@ class CudaCapture:
             # memory. The end of another capture puts the generator right.
             _FAILED.append(graph)
             torch_compat.abandon_graph_pool(self._device, self._pool)
-            other = torch.cuda.CUDAGraph()
-            other.capture_begin(capture_error_mode="thread_local")
-            torch.zeros(1, device=self._device)
-            other.capture_end()
+            self._capture_and_free()
             raise
+
+    def _capture_and_free(self) -> None:
+        """Make and free a graph of one kernel, for what torch does at the end of a capture and of a graph."""
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device=self._device)
+        graph.capture_end()
 
     @contextlib.contextmanager
     def _on_own_stream(self) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""The benchmark of `make bench-gpu`. Start at `__main__.py`."""
