@@ -117,6 +117,7 @@ def test_importing_treadle_imports_nothing_heavy():
     code = "import sys, torch; before = set(sys.modules); import treadle; print(*set(sys.modules) - before)"
     added = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     packages = {name.partition(".")[0] for name in added if "cython" not in name}  # NumPy's runtime
+    packages = {name for name in packages if not name.startswith("_sysconfigdata")}  # Python's own, though unlisted
     assert packages - sys.stdlib_module_names <= {"treadle", "numpy"}
 
 

@@ -34,6 +34,7 @@ def stored(name):
 
 
 @pytest.mark.parametrize(("name", "workers"), RUNS)
+@pytest.mark.usefixtures("ema_without_buffers")
 def test_a_new_run_goes_as_it_did(name, workers):
     assert_same_run(jobs.fit(name, workers=workers), released(f"from_scratch/{name}"))
 
@@ -44,6 +45,7 @@ def test_a_stored_run_resumes_as_it_did(name, workers):
 
 
 @pytest.mark.parametrize("name", jobs.LOADERS)
+@pytest.mark.usefixtures("ema_without_buffers")
 def test_a_new_run_stores_the_keys_and_values_that_it_did(name):
     jobs.fit(name, stop=True, run_dir="run")
     assert_holds(contents("run"), contents(FIXTURES / "runs" / name), "run")

@@ -28,6 +28,7 @@ from tests.helpers import (
     noisy_job,
     noisy_model,
     on_disk,
+    on_purpose,
     ones,
     stop_at,
     trainer_for,
@@ -229,6 +230,7 @@ def process_group(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("process_group")
+@on_purpose("ema-too-slow")
 def test_any_wrapping_resumes_any_other():
     wrappers = [
         lambda m: m,

@@ -14,10 +14,12 @@ FIXTURES = ROOT / "tests/fixtures"
 
 
 @pytest.mark.parametrize("stored", [True, False])
-def test_a_run_of_format_1_arrives_where_it_did(stored, capsys):
+def test_a_run_of_format_1_arrives_where_it_did(stored, capsys, request):
     """To float rounding, which differs between processors. Any other order or draw is far outside that."""
     if stored:
         shutil.copytree(FIXTURES / "format-1", "run")
+    else:
+        request.getfixturevalue("ema_without_buffers")
     job, expected = format_1.build(), json.loads((FIXTURES / "format-1.json").read_text())
     history = job.fit(run_dir="run")
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.helpers import Hooks, Weight, assert_close, finished, noisy_job, stop_at, trainer_for
+from tests.helpers import Hooks, Weight, assert_close, finished, noisy_job, on_purpose, stop_at, trainer_for
 from treadle import Loader
 from treadle.data import Arrays
 from treadle.data.loader import pipeline_of
@@ -70,6 +70,7 @@ def test_slots_are_pinned_once_and_only_for_the_trainers_pass(monkeypatch, is_re
     assert (len(list(loader)), len(calls)) == (20, before)
 
 
+@on_purpose("ema-too-slow")
 def test_treadle_makes_a_compiled_model_compile_no_more_than_a_plain_loop_does():
     def graphs(train):
         torch.compiler.reset()

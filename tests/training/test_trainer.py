@@ -258,6 +258,7 @@ def test_the_best_model_is_the_average_and_is_what_evaluate_then_uses():
     assert model.w.item() == trainer.evaluate(ones(1))["loss"] == torch.load("run/best.pt")["model"]["w"] == 0.5
 
 
+@on_purpose("ema-too-slow")
 def test_the_average_of_bf16_weights_moves():
     history = trainer_for(Weight(1).bfloat16(), ema=0.999).fit(
         [torch.ones(1), *[torch.zeros(1)] * 199], ones(1), epochs=1
@@ -377,7 +378,7 @@ def other_optimizer():
         (lambda _: {"optimizer": torch.optim.SGD}, "optimizer must"),
         (lambda _: {"optimizer": other_optimizer()}, "none of this model's"),
         (lambda o: {"optimizer": torch.optim.SGD([*o.param_groups[0]["params"], Weight().w])}, "neither"),
-        (lambda o: {"optimizer": torch.optim.LBFGS(o.param_groups[0]["params"])}, "closure"),
+        (lambda o: {"optimizer": torch.optim.LBFGS(o.param_groups[0]["params"]), "closure": False}, "needs a closure"),
         (lambda _: {"loss_fn": None}, "loss_fn and step"),
         (lambda _: {"step": print}, "loss_fn and step"),
         (lambda _: {"loss_fn": nn.MSELoss}, r"MSELoss\(\)"),
@@ -526,7 +527,9 @@ def test_a_models_own_train_method_takes_effect():
     assert [int(norm.num_batches_tracked) for norm in model] == [0, 2]
 
 
-@pytest.mark.parametrize(("fine_tune", "tracked"), [(True, 1), (False, 0)])
+@pytest.mark.parametrize(
+    ("fine_tune", "tracked"), [(True, 1), pytest.param(False, 0, marks=on_purpose("eval-mode-part"))]
+)
 @on_purpose("params-not-optimized")
 def test_a_pretrained_model_with_a_new_head_is_switched_unless_only_the_head_trains(fine_tune, tracked):
     model = nn.Sequential(nn.BatchNorm1d(2), nn.Identity()).eval()

@@ -69,7 +69,7 @@ def _room_for_data(device: torch.device) -> float:
 
 
 def _has_bf16() -> bool:
-    return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cuda.is_bf16_supported(including_emulation=False))
 
 
 @dataclass
@@ -120,7 +120,7 @@ class GpuRemedies:
 
     def _resident_data(self) -> Iterator[Remedy]:
         """Estimate the gain by training on batches that are on the GPU already."""
-        dataset = getattr(self.data, "dataset", None)
+        dataset: Any = getattr(self.data, "dataset", None)
         while isinstance(dataset, Subset):
             dataset = dataset.dataset
         if type(dataset) not in (Arrays, TensorDataset):

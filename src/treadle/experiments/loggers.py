@@ -144,7 +144,7 @@ class WandB(Logger):
             raise ConfigError(f"WandB passes its keywords to wandb.init, which has no {unknown[0]}.")
         self.project = project
         self.init = init
-        self._wandb = wandb
+        self._wandb: Any = wandb
 
     def _prepare(self) -> None:
         self._wandb.setup()  # starts a local process, whose pipes a worker that is forked meanwhile would keep open
@@ -162,7 +162,7 @@ class WandB(Logger):
             # W&B cannot delete lost steps. Resuming repeats them with the same values, so do not send them again.
             self._sent |= before["sent"]
         options["settings"] = self._settings()
-        self._wandb_run: Any = self._wandb.init(project=self.project, **options)
+        self._wandb_run = self._wandb.init(project=self.project, **options)
         self._first_step = self._wandb_run.step
         self._note_sent()
         self._wandb_run.config.update(dict(start.config), allow_val_change=True)

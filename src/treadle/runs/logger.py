@@ -51,7 +51,14 @@ class Logger:
         self._thread = threading.Thread(target=self._run, args=arguments, name="treadle-tracker", daemon=True)
         self._thread.start()
 
-    def send(self, entry: Entry) -> None:
+    def send(self, line: Mapping[str, Any]) -> None:
+        numbers = {name: value for name, value in line.items() if name != "step" and value is not None}
+        self._enqueue(Entry(line["step"], numbers, {}))
+
+    def send_media(self, step: int, name: str, media: Media) -> None:
+        self._enqueue(Entry(step, {}, {name: media}))
+
+    def _enqueue(self, entry: Entry) -> None:
         busy_since = self._busy_since
         if not self._backlog.put(entry):
             self._note("is too far behind, so some of the log is not sent to it")
@@ -160,12 +167,11 @@ class Loggers:
 
     def send(self, line: Mapping[str, Any]) -> None:
         for logger in self.loggers:
-            numbers = {name: value for name, value in line.items() if name != "step" and value is not None}
-            logger.send(Entry(line["step"], numbers, {}))
+            logger.send(line)
 
     def send_media(self, step: int, name: str, media: Media) -> None:
         for logger in self.loggers:
-            logger.send(Entry(step, {}, {name: media}))
+            logger.send_media(step, name, media)
 
     def close(self, status: str) -> None:
         """Wait for the trackers, for a limited time. A thread that is still busy then does not delay the exit."""

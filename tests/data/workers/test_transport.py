@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import mmap
 import os
+import queue
 import random
 import socket
 import sys
@@ -174,12 +175,22 @@ def test_a_batch_that_the_worker_remembers_is_not_the_consumers():
 
 
 def test_a_batch_that_another_loaders_workers_inherited_does_not_change():
+    box = queue.SimpleQueue()  # which a loader cannot look into, so that it keeps its workers when the batch is let go
+
+    class Inherited:
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            box.put(images := box.get_nowait())
+            return images
+
     with Loader(Large(), 4, num_workers=1) as loader:
         batches = iter(loader)
-        dataset = [next(batches)[0]]
-        with Loader(dataset, None, num_workers=1, persistent_workers=True, multiprocessing_context="fork") as other:
+        box.put(next(batches)[0])
+        with Loader(Inherited(), None, num_workers=1, persistent_workers=True, multiprocessing_context="fork") as other:
             list(other)
-            dataset[0] = None
+            box.get_nowait()
             collections.deque(batches, 0)
             assert holds(next(iter(other)), 0)
 

@@ -269,7 +269,7 @@ def test_another_experiment_is_refused_with_both_values_and_can_be_accepted(chan
     assert line in str(caught.value)
     assert files_in("run") == before
 
-    names = str(caught.value).rpartition("--accept-changes ")[2].rstrip(").").split()
+    names = str(caught.value).rpartition("--accept-changes ")[2].partition(")")[0].split()
     assert noisy_job(**change).fit(run_dir="run", accept_changes=names)["epoch"] == [1, 2, 3]
     assert json.loads(Path("run/run.json").read_text())["changes"][0]["step"] == 4
     assert noisy_job(**change).fit(run_dir="run", epochs=4)["epoch"] == [1, 2, 3, 4]

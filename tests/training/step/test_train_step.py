@@ -153,7 +153,7 @@ def test_a_nan_names_its_step_and_reaches_neither_weights_nor_checkpoint():
 
 
 def test_a_nan_left_on_the_device_still_names_its_step_before_any_save(monkeypatch):
-    monkeypatch.setattr("treadle.training.step.result._detached", torch.Tensor.detach)  # as on an accelerator
+    monkeypatch.setattr("treadle.training.step.result.detached", torch.Tensor.detach)  # as on an accelerator
     with pytest.raises(treadle.NonFiniteError, match="step 14 "):
         trainer_for(Weight()).fit([*ones(13), tensor([NAN]), *ones(9)], epochs=1, run_dir="run", save_every=4)
     assert checkpoints("run")[-1].name == "step-00000012.pt"

@@ -65,8 +65,9 @@ def differences(old: Snapshot, new: Snapshot, *, additions: bool) -> list[str]:
 
 def plain_values(found: Snapshot) -> dict[str, str]:
     """The numbers, texts and paths in a snapshot, which can be compared between processes."""
-    entries = ((name, *entry) for name, entry in found.items() if type(entry) is tuple)
-    return {name: repr(value) for name, kind, value in entries if issubclass(kind, str | numbers.Number | PurePath)}
+    entries = {name: entry for name, entry in found.items() if type(entry) is tuple}
+    plain = str | numbers.Number | PurePath
+    return {name: repr(value) for name, (kind, value) in entries.items() if issubclass(kind, plain)}
 
 
 def warn_of_stale_workers(name: str, remedy: str) -> None:

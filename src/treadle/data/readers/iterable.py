@@ -297,4 +297,5 @@ def _start(spec: EpochSpec, worker_state: WorkerState, index: int) -> Iterator[A
 
 def _next_batch(worker_state: WorkerState) -> tuple[Counted | None, bool, Any, bool]:
     """The iterator's answer, and whether the dataset has taken a worker's share without asking of how many."""
-    return *worker_state.iterators[0].next(), goes_by_id_alone(asked_so_far())
+    item, has_ended, state = worker_state.iterators[0].next()
+    return item, has_ended, state, goes_by_id_alone(asked_so_far())

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils import prune
 
 from treadle.core import torch_compat
 from treadle.core.device import device_of
@@ -57,6 +56,8 @@ def match_pruning(model: nn.Module, state: Mapping[str, Any]) -> None:
 
     `torch.nn.utils.prune` replaces a parameter "weight" by the same one as "weight_orig", and a buffer "weight_mask".
     """
+    from torch.nn.utils import prune
+
     for path, module in model.named_modules():
         prefix = f"{bare_name(model, path)}.".lstrip(".")
         for name in [name for name, _ in module.named_parameters(recurse=False)]:

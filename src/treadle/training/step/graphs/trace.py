@@ -32,7 +32,7 @@ class Trace(torch_compat.TorchDispatchMode):
     """
 
     def __init__(self, device: torch.device, batch: Sequence[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[tuple[Any, list[Any]]] = []
         self.outside: dict[int, Tensor] = {}
         self.overwritten: list[tuple[Tensor, Tensor]] = []

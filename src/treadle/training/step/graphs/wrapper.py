@@ -131,7 +131,7 @@ class ReplayGraphs:
 
 def _shape_of(data: Any) -> Hashable:
     """All that a graph fixes of a batch: its structure, the layout of its tensors, and its other values."""
-    shape: list[Hashable] = []
+    shape: list[tuple[Any, ...]] = []
     for name, leaf in leaves_of(data, "batch"):
         if isinstance(leaf, Tensor) and is_plain(leaf) and not leaf.requires_grad:
             shape.append((name, leaf.shape, leaf.stride(), leaf.dtype, leaf.device))
