@@ -13,7 +13,7 @@ from tests.recorded_graphs import RecordedCapture, count_graphs
 
 pytestmark = pytest.mark.filterwarnings(r"error:\[not-captured\]")
 
-TINY = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "use_cache": False}
+TINY = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 MODELS = {
     "resnet": lambda: torchvision.models.resnet18(num_classes=4),
     "vit": lambda: timm.create_model("test_vit", img_size=32, num_classes=4, depth=2, drop_path_rate=0.3),
@@ -43,8 +43,8 @@ def test_replays_give_the_eager_run_bit_for_bit(monkeypatch, name):
     assert (counts.captures, counts.replays >= 8) == (2, True)
 
 
-def test_an_attention_mask_is_read_on_the_host(monkeypatch):
+@pytest.mark.parametrize("more", [{"attention_mask": torch.ones(2, 6, dtype=torch.int64)}, {"use_cache": False}])
+def test_an_attention_mask_is_read_on_the_host_and_so_are_the_positions_without_a_cache(monkeypatch, more):
     count_graphs(monkeypatch, RecordedCapture)
-    mask = torch.ones(2, 6, dtype=torch.int64)
     with pytest.warns(treadle.TreadleWarning, match="reads a tensor's value on the host"):
-        assert_equal(trained("llama", True, attention_mask=mask), trained("llama", False, attention_mask=mask))
+        assert_equal(trained("llama", True, **more), trained("llama", False, **more))

@@ -103,7 +103,7 @@ def test_the_timm_example_learns_and_its_run_loads_into_a_timm_model():
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels.byte().numpy()).save(path)
 
-    job = build(images=Path("stripes"), size=32, batch_size=16, epochs=3)
+    job = build(images=Path("stripes"), size=32, batch_size=16, epochs=6)
     accuracy = max(job.fit(run_dir="run")["valid_accuracy"])
     model = treadle.load_weights(timm.create_model("resnet18", num_classes=2), "run").eval()
     right = torch.cat([model(images).argmax(1) == labels for images, labels in job.valid])

@@ -43,7 +43,7 @@ class Parts:
             num_epochs=EPOCHS,
             warmup_epochs=1,
             warmup_lr=1e-4,
-            decay_epochs=1,
+            decay_epochs=2 if sched == "wsd" else 1,  # which for that one is the length of its decay
             decay_milestones=[2, 3],
             decay_rate=0.5,
             step_on_epochs=unit == "epoch",
