@@ -176,7 +176,7 @@ def time_step_parts(
             step.optimizer.zero_grad()
         if step.phase.uses_closure:  # the optimizer makes the passes, so its own work counts as backward
             with _timed(totals, "backward", device):
-                with_closure(step, trial.state.forward_state)(window)
+                with_closure(step, trial.state.undo_for)(window)
             return
         with _timed(totals, "backward", device):
             result = step.compute_gradients(window)

@@ -148,7 +148,7 @@ class Trial:
         numbers = range(number * len(items), (number + 1) * len(items))
         with other_phases_frozen(step.phase, self.state.phases):
             window = Window.of(items, self.device, WindowInfo(1, self.seed, numbers=numbers))
-            return with_closure(step, self.state.forward_state)(window)
+            return with_closure(step, self.state.undo_for)(window)
 
     def loss_of_step(self, step: GradientStep, items: Sequence[Counted], number: int = 0) -> float:
         """Make a step, and retry it while fp16 overflows. Returns its loss, or NaN if it was skipped."""

@@ -114,7 +114,7 @@ class Engine:
         """A `TrainStep` for each optimizer, joined into the one step that the loop calls."""
         state = self.state
         wrapped = {
-            phase: with_closure(with_micro_batches(self._step_of(phase, run), state.micro_batch), state.forward_state)
+            phase: with_closure(with_micro_batches(self._step_of(phase, run), state.micro_batch), state.undo_for)
             for phase in state.phases
         }
         step = PhasedStep(wrapped, state.average) if state.has_phases else wrapped[state.phases[0]]

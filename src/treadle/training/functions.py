@@ -100,10 +100,8 @@ def train_model(
 
 def _train(state: TrainState, batches: Iterable[Counted], step: int = 0) -> tuple[IntervalStats, int]:
     """Make an update on each batch. Returns what was measured, and the step reached."""
-    train_step, meter = (
-        with_closure(TrainStep(state.model, state.phases[0]), state.forward_state),
-        Meter(SingleProcess()),
-    )
+    train_step = with_closure(TrainStep(state.model, state.phases[0]), state.undo_for)
+    meter = Meter(SingleProcess())
     asked = time.perf_counter()
     for batch, examples in batches:
         info = WindowInfo(step + 1, examples=examples, data_wait=time.perf_counter() - asked)

@@ -68,6 +68,7 @@ class TrainState:
         self.precision = precision
         self.accumulate = whole_number("accumulate", accumulate)
         self.micro_batch = MicroBatch(micro_batch, self.device, list(self.modules.values()), self.forward_state)
+        self.undo_for = self.micro_batch.undo_for  # a closure repeats passes, as a retry does
         self.replays_graphs = cuda_graphs and can_replay(self.device)
         self.skips_nonfinite = on_nonfinite == "skip"
         self.average = None if ema is None else WeightAverage(model, as_ema(ema))

@@ -117,3 +117,20 @@ def test_an_optimizer_that_insists_on_its_optional_closure_is_told_the_argument(
     with pytest.raises(AssertionError) as caught:
         trainer_for(model := Weight(), optimizer=sam(model)).fit(ones(1), epochs=1)
     assert "closure=True" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("make", [lbfgs, sam])
+def test_a_repeat_starts_from_the_same_inputs_and_attributes(make):
+    def mixing_in_place(model, batch):
+        inputs, targets = batch
+        model.passes += 1
+        inputs.lerp_(inputs.flip(0), 1 / (2 + model.passes))
+        return nn.functional.mse_loss(model(inputs), targets)
+
+    model, data = network(), regression(8, 8)
+    plain = copy.deepcopy(model)
+    by_hand(plain, make(plain), [(x.lerp(x.flip(0), 1 / n), y) for n, (x, y) in enumerate(data, 3)])
+    model.passes = 0
+    trainer_for(model, step=mixing_in_place, optimizer=make(model), closure=True).fit(data, epochs=1)
+    assert_equal(model.state_dict(), plain.state_dict())
+    assert model.passes == 2

@@ -1,6 +1,6 @@
 """Steps for optimizers that run the forward pass again themselves, as L-BFGS and SAM do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -8,16 +8,18 @@ from torch import Tensor
 
 from treadle.core import torch_compat
 from treadle.core.seeds import preserved_generators
-from treadle.data.sources.windows import Window
+from treadle.data.sources.windows import Batch, Window
 from treadle.training.step.result import Step, StepResult
-from treadle.training.step.side_effects import ForwardState
 from treadle.training.step.train_step import GradientStep
 
+# Copies what passes over some batches may change, and returns the function that puts it back.
+UndoFor = Callable[[Iterable[Batch]], Callable[[], None]]
 
-def with_closure(step: GradientStep, forward_state: Callable[[], ForwardState]) -> Step:
+
+def with_closure(step: GradientStep, undo_for: UndoFor) -> Step:
     """Wrap a step if its optimizer is to get a closure."""
     if step.phase.uses_closure:
-        return ClosureStep(step, forward_state)
+        return ClosureStep(step, undo_for)
     return step if torch_compat.is_plain_optimizer(step.optimizer) else _suggesting_closure(step)
 
 
@@ -39,20 +41,20 @@ def _suggesting_closure(step: Step) -> Step:
 class ClosureStep:
     """Gives `optimizer.step` a closure, which repeats the whole window's forward and backward passes.
 
-    Each repeat has the draws of the first pass, and starts from the same buffers, so that the loss is a function of
-    the weights alone. The reported losses, and the buffers afterwards, are those of the first pass.
+    Each repeat has the draws of the first pass, and starts from the same inputs, buffers and module attributes, so
+    that the loss is a function of the weights alone. The reported losses, and the state left, are the first pass's.
     """
 
     step: GradientStep
-    forward_state: Callable[[], ForwardState]
+    undo_for: UndoFor
 
     def __call__(self, window: Window) -> StepResult:
         if window.info.seed is None:  # the plain functions seed nothing
             window = Window(window.batches, window.device, window.info._replace(seed=int(torch.randint(2**62, ()))))
-        before = self.forward_state()
+        back_to_start = self.undo_for(window.batches)
         with preserved_generators():
             result = self.step.compute_gradients(window)
-        after = self.forward_state()
+        back_to_first_pass = self.undo_for(())
         # L-BFGS begins by asking for the loss and the gradients that are there already.
         optimizer = self.step.optimizer
         is_known = isinstance(optimizer, torch.optim.LBFGS) and torch_compat.is_plain_optimizer(optimizer)
@@ -61,10 +63,10 @@ class ClosureStep:
         def closure() -> Tensor:
             if known:
                 return self.step.reducer.mean_loss(known.pop())
-            before.restore()
+            back_to_start()
             with preserved_generators(), torch.enable_grad():
                 metrics = self.step.recompute_gradients(window)
-            after.restore()
+            back_to_first_pass()
             return self.step.reducer.mean_loss(metrics)
 
         with preserved_generators():
