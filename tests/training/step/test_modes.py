@@ -110,6 +110,29 @@ def test_it_resumes_exactly_also_on_the_same_trainer(options):
     assert_equal([outcome(resumed), outcome(again)], [outcome(whole)] * 2)
 
 
+def test_an_accepted_schedule_keeps_the_counters_in_its_groups():
+    def run(*callbacks, **options):
+        treadle.seed(0)
+        model = nn.Linear(4, 4)
+        optimizer = schedulefree.AdamWScheduleFree(model.parameters(), lr=0.1)
+        decay = treadle.per_step(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9))
+        trainer = trainer_for(model, nn.MSELoss(), optimizer=optimizer, scheduler=decay, callbacks=callbacks)
+        trainer.fit(data(), epochs=2, **options)
+        return outcome(trainer)
+
+    run(stop_at(3), run_dir="run")
+    assert_equal(run(run_dir="run", accept_changes=["schedule"]), run())
+
+
+def test_its_mode_before_fit_is_no_part_of_the_experiment():
+    first, resumed, whole = schedule_free(stop_at(3)), schedule_free(), schedule_free()
+    first.optimizer.train()
+    first.fit(data(), epochs=2, run_dir="run")
+    resumed.fit(data(), epochs=2, run_dir="run")
+    whole.fit(data(), epochs=2)
+    assert_equal(outcome(resumed), outcome(whole))
+
+
 def test_train_model_switches_it_too():
     trainer = schedule_free()
     treadle.train_model(trainer.model, data(), None, nn.MSELoss(), trainer.optimizer, 2)

@@ -14,7 +14,7 @@ from treadle.training.checkpointing.data_position import data_after_changes
 from treadle.training.checkpointing.run_state import EPOCH_RESTARTS, RunState
 from treadle.training.checkpointing.signature import Signature, prefix_of, setting_name
 from treadle.training.mistakes.rates import check_schedule_length, overrun
-from treadle.training.step.optimizers import group_names, unpruned
+from treadle.training.step.optimizers import group_names, progress_keys, unpruned
 from treadle.training.step.phases import PhaseState
 from treadle.training.step.schedules import differing_rate
 
@@ -132,9 +132,10 @@ def _apply_new_settings(
     has_new_schedule = any(name.startswith("schedule.") for name in names)
     has_new_rates = any(name.startswith("optimizer.") for name in names) or "schedule" in run.config.accept_changes
     replays = schedule is not None and schedule.unit != "validation" and (has_new_schedule or has_new_rates)
+    starts_afresh, progress = replays or "schedule.class" in names, progress_keys(phase.optimizer)
     for number, group in enumerate(phase.optimizer.param_groups):
         for key in group.keys() - {"params", "param_names"}:
-            if replays or "schedule.class" in names or setting_name(key, number) in names:
+            if (starts_afresh and key not in progress) or setting_name(key, number) in names:
                 saved["optimizer"]["param_groups"][number][key] = copy.copy(group[key])
     old_schedule = saved["schedule"]
     if replays or has_new_schedule:

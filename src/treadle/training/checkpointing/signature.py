@@ -22,6 +22,7 @@ from treadle.training.step.phases import PhaseState
 Signature = dict[str, Any]
 
 _CONTENT = ("length", "indices", "values", "files")  # how a validation set is batched does not change its score
+_NOT_SETTINGS = ("params", "param_names", "initial_lr", "train_mode")  # among the entries of a parameter group
 
 # For each optimizer that a run has used: the settings that it started with, and those that it left.
 _SETTINGS: weakref.WeakKeyDictionary[torch.optim.Optimizer, tuple[Signature, Signature]]
@@ -29,7 +30,7 @@ _SETTINGS = weakref.WeakKeyDictionary()
 
 
 def signature_of(run: RunState) -> Signature:
-    """The experiment as it stands before a checkpoint is loaded. Its names and values are phase of the format."""
+    """The experiment as it stands before a checkpoint is loaded. Its names and values are part of the format."""
     state, config = run.state, run.config
     valid = {prefix[:-1].replace("_", ".", 1): source.describe() for prefix, source in config.valid.items()}
     loss = state.modules.get("loss_fn")
@@ -117,7 +118,7 @@ def _settings_of(phase: PhaseState, parameters: Mapping[str, Tensor]) -> Signatu
 
 def _chosen(group: Mapping[str, Any], scheduled: bool) -> dict[str, Any]:
     """A parameter group's settings, without what a scheduler derived from them."""
-    chosen = {key: value for key, value in group.items() if key not in ("params", "param_names", "initial_lr")}
+    chosen = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
     if scheduled and "initial_lr" in group:
         base, now = (f"{float(group[key]):.6g}" for key in ("initial_lr", "lr"))
         chosen["lr"] = group["initial_lr"] if base == now else f"{base} (starting at {now})"

@@ -113,6 +113,14 @@ def group_names(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> list[
     return [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
 
 
+def progress_keys(optimizer: Optimizer) -> set[str]:
+    """The entries of its groups that no argument sets. Schedule-free optimizers and Prodigy keep their counters there."""
+    kinds = [kind for each in (optimizer, *inner_optimizers(optimizer).values()) for kind in type(each).__mro__]
+    constructors = [vars(kind)["__init__"] for kind in kinds if "__init__" in vars(kind)]
+    arguments = {name for each in constructors for name in inspect.signature(each).parameters}
+    return optimizer.defaults.keys() - arguments - {"lr", "momentum", "betas"}
+
+
 def unpruned(groups: list[list[str | None]]) -> list[list[str | None]]:
     """`group_names` without the suffix that pruning gives a parameter."""
     return [[name and name.removesuffix("_orig") for name in group] for group in groups]
