@@ -186,3 +186,13 @@ def test_a_quantization_observer_never_learns_from_validation():
     validated = run(data(2, 100), validate_every=1)
     assert validated[0].activation_post_process.max_val <= 1
     assert_equal(validated.state_dict(), run(None).state_dict())
+
+
+def test_validation_shrinks_no_row_of_an_embedding():
+    def run(valid):
+        treadle.seed(0)
+        model = nn.Embedding(4, 8, max_norm=1)
+        trainer_for(model).fit([torch.tensor([0, 1])], valid, epochs=2, best=None)
+        return model.state_dict()
+
+    assert_equal(run([torch.arange(4)]), run(None))

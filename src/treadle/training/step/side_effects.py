@@ -71,10 +71,10 @@ def left_unchanged(roots: Collection[nn.Module], holders: Collection[Any] = ()) 
     """The context of an evaluation, after which training goes on as if there had been none.
 
     Quantization observers move their buffers in eval mode too. And some layers, as LoRA's may, merge their weights in
-    `eval()` and take them apart in `train()`, which rounds.
+    `eval()` and take them apart in `train()`, which rounds. An embedding with `max_norm` shrinks the rows that it reads.
     """
     state = ForwardState(roots, holders, with_caches=False)
-    weights = [(parameter, parameter.detach().to("cpu", copy=True)) for parameter in _merged_in_eval_mode(roots)]
+    weights = [(parameter, parameter.detach().to("cpu", copy=True)) for parameter in _changed_by_evaluation(roots)]
     try:
         yield
     finally:
@@ -84,10 +84,12 @@ def left_unchanged(roots: Collection[nn.Module], holders: Collection[Any] = ()) 
                 parameter.data.copy_(saved)
 
 
-def _merged_in_eval_mode(roots: Collection[nn.Module]) -> list[Tensor]:
-    """The weights of layers with a `train` of their own. Not of whole networks that have one: they can be large."""
-    found: list[Tensor] = []
-    for module in (module for root in roots for module in root.modules() if overrides_train(module)):
+def _changed_by_evaluation(roots: Collection[nn.Module]) -> list[Tensor]:
+    """The weights of layers with `max_norm` or a `train` of their own. Not of whole networks: they can be large."""
+    modules = [module for root in roots for module in root.modules()]
+    embeddings = [module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    found: list[Tensor] = [embedding.weight for embedding in embeddings if embedding.max_norm is not None]
+    for module in filter(overrides_train, modules):
         leaves = [child for child in module.children() if next(child.children(), None) is None]
         own = list(module.parameters(recurse=False))
         if own or len(leaves) == len(list(module.children())):
