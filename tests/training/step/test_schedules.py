@@ -1,6 +1,7 @@
 """Schedulers that are told the step, that meet a new parameter group, or whose function has changed."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -131,3 +132,13 @@ def test_a_function_that_reads_a_callbacks_state_is_not():
         return rates(make, halving, *callbacks, run_dir="run")
 
     assert run(stop_at(2), factor=0.25) + run() == [1, 0.25, 0.25, 0.25]
+
+
+def test_looking_ahead_in_a_sequence_of_schedulers_gives_no_warning():
+    def make(optimizer):
+        parts = [schedulers.LinearLR(optimizer, total_iters=2), schedulers.CosineAnnealingLR(optimizer, 6)]
+        return treadle.per_step(schedulers.SequentialLR(optimizer, parts, [2]))
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        rates(make, steps=8)
+    assert caught == []

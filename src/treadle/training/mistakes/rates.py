@@ -63,12 +63,10 @@ def coming_rates(schedule: Schedule, optimizer: Any) -> Iterator[list[float]]:
     shared = [each for each in getattr(schedule.scheduler, "lr_lambdas", ()) if isinstance(each, types.MethodType)]
     with contextlib.suppress(Exception):
         schedule = copy.deepcopy(schedule, {id(optimizer): clone} | {id(each): each for each in shared})
-        yield [float(group["lr"]) for group in clone.param_groups]
-        with warnings.catch_warnings(action="ignore"):  # that the optimizer has not made a step
-            schedule.tick(schedule.unit)
         while True:
             yield [float(group["lr"]) for group in clone.param_groups]
-            schedule.tick(schedule.unit)
+            with warnings.catch_warnings(action="ignore"):  # that the optimizer has not made a step
+                schedule.tick(schedule.unit)
 
 
 def rate_findings(phase: PhaseState, run_length: RunLength) -> Iterator[Finding]:
