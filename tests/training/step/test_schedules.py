@@ -112,6 +112,60 @@ def test_a_function_that_gives_another_rate_at_the_saved_step_is_a_changed_sched
     assert accepted == rates(cosine(100, nested), steps=100)[20:]
 
 
+class Falling:
+    def __init__(self, total):
+        self.length = total
+
+    def __call__(self, step):
+        return 1 - step / self.length
+
+
+class OwnLambda(schedulers.LambdaLR):
+    def __init__(self, optimizer, total):
+        super().__init__(optimizer, lambda step: 1 - step / total)
+
+
+class OwnScheduler(schedulers.LRScheduler):
+    def __init__(self, optimizer, total):
+        self.length = total
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [base * (1 - self.last_epoch / self.length) for base in self.base_lrs]
+
+
+def closed_over(optimizer, total):
+    class Closed(schedulers.LRScheduler):
+        def get_lr(self):
+            return [1 - self.last_epoch / total]
+
+    return Closed(optimizer)
+
+
+@pytest.mark.parametrize(
+    "make", [OwnLambda, OwnScheduler, closed_over, lambda optimizer, n: schedulers.LambdaLR(optimizer, Falling(n))]
+)
+def test_so_is_another_length_in_a_class_of_the_users(make):
+    def run(total, steps, **options):
+        return rates(lambda optimizer: treadle.per_step(make(optimizer, total)), steps=steps, run_dir="run", **options)
+
+    assert run(8, 2) + run(8, 4) == [1, 7 / 8, 6 / 8, 5 / 8]
+    with pytest.raises(treadle.ResumeError, match=r"schedule\.(rate|length)"):
+        run(16, 6)
+    assert run(16, 6, accept_changes=["schedule"]) == [12 / 16, 11 / 16]
+
+
+def test_a_class_that_works_from_the_rate_before_resumes():
+    class Halving(schedulers.LRScheduler):
+        def get_lr(self):
+            return [group["lr"] / 2 for group in self.optimizer.param_groups]
+
+    def run(steps):
+        return rates(lambda optimizer: treadle.per_step(Halving(optimizer)), steps=steps, run_dir="run")
+
+    assert run(2) + run(4) == [1 / 2, 1 / 4, 1 / 8, 1 / 16]
+
+
 def test_a_function_that_reads_a_callbacks_state_is_not():
     class Halving:
         factor = 1.0

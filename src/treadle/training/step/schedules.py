@@ -1,10 +1,13 @@
 """Learning-rate schedulers, each with the unit that it counts in."""
 
+import contextlib
+import copy
 import functools
 import inspect
 import math
 import re
 import types
+import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -49,7 +52,7 @@ class Schedule:
                 self.scheduler.step(*score)
             else:
                 getattr(self.scheduler, self._told_by)(self.ticks)
-        except (ValueError, KeyError, IndexError) as error:
+        except (ValueError, KeyError, IndexError, RuntimeError) as error:
             if has_new_groups:
                 raise self._cannot_take_groups() from error
             raise
@@ -67,7 +70,7 @@ class Schedule:
         return any(isinstance(each, torch_schedulers.OneCycleLR) for each in _nested(self.scheduler))
 
     def is_torchs(self) -> bool:
-        return all(type(each).__module__ == torch_schedulers.__name__ for each in _nested(self.scheduler))
+        return all(map(_is_torchs, _nested(self.scheduler)))
 
     def settings(self) -> dict[str, Any]:
         """The scheduler's class and arguments. Loading its state would silently overwrite new ones."""
@@ -124,19 +127,38 @@ def as_schedule(scheduler: Any, optimizer: torch.optim.Optimizer) -> Schedule | 
 
 
 def differing_rate(schedule: Schedule, state: Mapping[str, Any]) -> tuple[float, float] | None:
-    """The rate in a saved state and the one that `schedule` gives there, if a `LambdaLR` has another function now."""
+    """The rate in a saved state and the one that `schedule` gives there, if the user's code gives another now."""
     for scheduler, saved in zip(_nested(schedule.scheduler), _nested_states(state["scheduler"]), strict=False):
-        if type(scheduler) is not torch_schedulers.LambdaLR or saved.get("last_epoch", 0) < 1:
-            continue
-        for function, base, rate in zip(
-            scheduler.lr_lambdas, saved["base_lrs"], torch_compat.last_rates(saved), strict=False
-        ):
-            if not isinstance(function, types.FunctionType | types.MethodType | functools.partial):
-                continue  # an object, whose attributes are saved
-            new, again = (float(base * function(saved["last_epoch"])) for _ in range(2))
-            if new == again and not math.isclose(new, float(rate), rel_tol=1e-6):  # unless it draws at random
-                return float(rate), new
+        is_users_code = isinstance(scheduler, torch_schedulers.LambdaLR) or not _is_torchs(scheduler)
+        if is_users_code and not _function_objects(scheduler) and saved.get("last_epoch", 0) >= 1:
+            for old, new in zip(torch_compat.last_rates(saved), _rates_in(scheduler, saved), strict=False):
+                if not math.isclose(new, float(old), rel_tol=1e-6):
+                    return float(old), new
     return None
+
+
+def _rates_in(scheduler: Any, state: Mapping[str, Any]) -> list[float]:
+    """The rates that a scheduler would give in a saved state, if they follow from that alone."""
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):  # that get_lr is for torch to call
+        clone = copy.copy(scheduler)
+        vars(clone).update(copy.deepcopy({name: value for name, value in state.items() if name != "lr_lambdas"}))
+        # Without "lr", so that a scheduler which works from the rate before fails.
+        clone.optimizer = types.SimpleNamespace(param_groups=[{"initial_lr": base} for base in state["base_lrs"]])
+        rates, again = ([float(rate) for rate in clone.get_lr()] for _ in range(2))
+        return rates if rates == again else []  # it may draw at random
+    return []
+
+
+def _function_objects(scheduler: Any) -> list[Any]:
+    """Those of a scheduler's functions that are objects, whose attributes torch saves and loads."""
+    functions = getattr(scheduler, "lr_lambdas", ())
+    return [
+        each for each in functions if not isinstance(each, types.FunctionType | types.MethodType | functools.partial)
+    ]
+
+
+def _is_torchs(scheduler: Any) -> bool:
+    return type(scheduler).__module__ == torch_schedulers.__name__
 
 
 def _method_to_tell(scheduler: Any, unit: Unit) -> str | None:
@@ -177,6 +199,10 @@ def _arguments(scheduler: Any) -> dict[str, Any]:
     """What a scheduler was built with, as far as it keeps that."""
     names = inspect.signature(type(scheduler).__init__).parameters.keys() - {"last_epoch"}
     arguments = {name: torch_compat.scheduler_argument(scheduler, name) for name in names}
+    # The user's own classes may keep a length under any name.
+    for holder in _function_objects(scheduler) + ([] if _is_torchs(scheduler) else [scheduler]):
+        whole_numbers = {name: value for name, value in getattr(holder, "__dict__", {}).items() if type(value) is int}
+        arguments |= {name: value for name, value in whole_numbers.items() if name[0] != "_" and name != "last_epoch"}
     match scheduler:  # these keep some in another form
         case torch_schedulers.MultiStepLR():
             arguments["milestones"] = sorted(scheduler.milestones.elements())
