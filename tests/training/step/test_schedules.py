@@ -170,6 +170,9 @@ def test_a_function_that_reads_a_callbacks_state_is_not():
     class Halving:
         factor = 1.0
 
+        def on_validation(self, trainer, record):
+            self.factor /= 2
+
         def state_dict(self):
             return {"factor": self.factor}
 
@@ -185,7 +188,7 @@ def test_a_function_that_reads_a_callbacks_state_is_not():
 
         return rates(make, halving, *callbacks, run_dir="run")
 
-    assert run(stop_at(2), factor=0.25) + run() == [1, 0.25, 0.25, 0.25]
+    assert run(stop_at(2), factor=0.25) + run() == [1, 0.25, 0.25, 0.125]
 
 
 def test_looking_ahead_in_a_sequence_of_schedulers_gives_no_warning():

@@ -82,7 +82,9 @@ class Schedule:
         return dict(sorted(settings.items()))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"unit": self.unit, "ticks": self.ticks, "scheduler": self.scheduler.state_dict()}
+        state = self.scheduler.state_dict()
+        rates = list(map(_rates_in, _nested(self.scheduler), _nested_states(state)))  # for `differing_rate`
+        return {"unit": self.unit, "ticks": self.ticks, "scheduler": state, "rates": rates}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.scheduler.load_state_dict(state["scheduler"])
@@ -128,17 +130,22 @@ def as_schedule(scheduler: Any, optimizer: torch.optim.Optimizer) -> Schedule | 
 
 def differing_rate(schedule: Schedule, state: Mapping[str, Any]) -> tuple[float, float] | None:
     """The rate in a saved state and the one that `schedule` gives there, if the user's code gives another now."""
-    for scheduler, saved in zip(_nested(schedule.scheduler), _nested_states(state["scheduler"]), strict=False):
-        is_users_code = isinstance(scheduler, torch_schedulers.LambdaLR) or not _is_torchs(scheduler)
-        if is_users_code and not _function_objects(scheduler) and saved.get("last_epoch", 0) >= 1:
-            for old, new in zip(torch_compat.last_rates(saved), _rates_in(scheduler, saved), strict=False):
-                if not math.isclose(new, float(old), rel_tol=1e-6):
-                    return float(old), new
+    states = _nested_states(state["scheduler"])
+    # The rates last set are second best: a callback may have changed what the function reads since.
+    saved_rates = state.get("rates") or map(torch_compat.last_rates, states)
+    for scheduler, saved, rates in zip(_nested(schedule.scheduler), states, saved_rates, strict=False):
+        for old, new in zip(rates, _rates_in(scheduler, saved), strict=False):
+            if not math.isclose(new, float(old), rel_tol=1e-6):
+                return float(old), new
     return None
 
 
 def _rates_in(scheduler: Any, state: Mapping[str, Any]) -> list[float]:
-    """The rates that a scheduler would give in a saved state, if they follow from that alone."""
+    """The rates that a scheduler gives in a saved state, if the user's code works them out from that alone."""
+    is_users_code = isinstance(scheduler, torch_schedulers.LambdaLR) or not _is_torchs(scheduler)
+    steps_as_torch = getattr(type(scheduler), "step", None) is torch_schedulers.LRScheduler.step
+    if not (is_users_code and steps_as_torch) or _function_objects(scheduler) or state.get("last_epoch", 0) < 1:
+        return []
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):  # that get_lr is for torch to call
         clone = copy.copy(scheduler)
         vars(clone).update(copy.deepcopy({name: value for name, value in state.items() if name != "lr_lambdas"}))
