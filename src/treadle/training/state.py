@@ -1,7 +1,7 @@
 """Everything that learns: the model, its optimizers and its weight average, checked and on their device."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +39,7 @@ class TrainState:
         modules: The model and any loss module, under the names that a checkpoint gives them.
         phases: One for each optimizer.
         step_states: The step functions that have a `state_dict`, by the names of their phases.
+        saved_steps: Those, and an `eval_step` with a state of its own.
     """
 
     def __init__(
@@ -48,6 +49,8 @@ class TrainState:
         loss_fn: LossFunction | None,
         *,
         step: StepFunction | None = None,
+        eval_step: StepFunction | None = None,
+        callbacks: Collection[Any] = (),
         scheduler: Any = None,
         device: str | torch.device,
         precision: str = "fp32",
@@ -89,8 +92,13 @@ class TrainState:
         for phase in self.phases:
             align_state(phase.optimizer)
         self.optimizer_modes = OptimizerModes(phase.optimizer for phase in self.phases)
-        holders = {phase.name: state_holder(phase.forward.function, self.modules.values()) for phase in self.phases}
+        modules = self.modules.values()
+        holders = {phase.name: state_holder(phase.forward.function, modules, callbacks) for phase in self.phases}
         self.step_states = {name: holder for name, holder in holders.items() if holder is not None}
+        self.saved_steps = dict(self.step_states)
+        of_evaluation = state_holder(eval_step, modules, callbacks)
+        if not any(of_evaluation is each for each in (None, *holders.values())):
+            self.saved_steps["eval step"] = of_evaluation  # no phase's name has a space
 
     def parameters(self) -> dict[str, Tensor]:
         """The parameters of the model and of any loss module, by their names without wrappers."""

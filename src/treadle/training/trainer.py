@@ -81,6 +81,8 @@ class Trainer:
             optimizer,
             loss_fn,
             step=step,
+            eval_step=eval_step,
+            callbacks=checked_callbacks.stateful.values(),
             scheduler=scheduler,
             device=device,
             precision=precision,

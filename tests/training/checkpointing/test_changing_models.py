@@ -22,19 +22,32 @@ from tests.helpers import (
 )
 
 
-def carrying(*callbacks, as_method=False, valid=True, **options):
+def carrying(*callbacks, steps=lambda: {"step": Carrying()}, valid=True, **options):
     treadle.seed(0)
-    step = Carrying()
-    trainer = trainer_for(noisy_model(), step=step.__call__ if as_method else step, lr=0.1, callbacks=callbacks)
+    trainer = trainer_for(noisy_model(), **steps(), lr=0.1, callbacks=callbacks)
     loaders = treadle.Loader(Augmented(12), 4, shuffle=True), treadle.Loader(Augmented(4), 2) if valid else None
     trainer.fit(*loaders, epochs=3, best=None, **options)
     return outcome(trainer)
 
 
-@pytest.mark.parametrize("as_method", [False, True])
-def test_a_step_function_with_state_resumes_exactly(as_method):
-    carrying(stop_at(4), as_method=as_method, run_dir="run")
-    assert_equal(carrying(as_method=as_method, run_dir="run"), carrying())
+class NoCallback(Carrying):
+    def on_gpu(self):
+        return False
+
+
+STEPS = {
+    "object": lambda: {"step": Carrying()},
+    "method": lambda: {"step": NoCallback().__call__},
+    "decorated": lambda: {"step": torch.enable_grad()(Carrying().__call__)},
+    "compiled": lambda: {"step": torch.compile(Carrying(), backend="eager")},
+    "eval_step": lambda: {"step": Carrying(), "eval_step": Carrying()},
+}
+
+
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] if k == "compiled" else []) for k in STEPS])
+def test_a_step_function_with_state_resumes_exactly(kind):
+    carrying(stop_at(4), steps=STEPS[kind], run_dir="run")
+    assert_equal(carrying(steps=STEPS[kind], run_dir="run"), carrying(steps=STEPS[kind]))
 
 
 def test_validation_leaves_its_state_as_it_was():

@@ -78,14 +78,14 @@ class RunState:
             "logged": self.logged.state_dict(),
             "best": None if self.best is None else self.best.state_dict(),
             "callbacks": self.callbacks.state_dict(),
-            "steps": self.communicator.all_gather_object(self.step_states()) if self.state.step_states else None,
+            "steps": self.communicator.all_gather_object(self.step_states()) if self.state.saved_steps else None,
             # What `load_weights` gives as the last weights, if they cannot be read from the rest.
             "eval_model": self.state.weights()["model"] if self.state.optimizer_modes else None,
         }
 
     def step_states(self) -> dict[str, Any]:
         """The state of this rank's step functions, by the names of their phases."""
-        return {name: portable(holder.state_dict(), "step") for name, holder in self.state.step_states.items()}
+        return {name: portable(holder.state_dict(), "step") for name, holder in self.state.saved_steps.items()}
 
     def own_step_states(self, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
         """The same from a checkpoint, which has those of all ranks."""
@@ -116,8 +116,8 @@ class RunState:
         """Load the rest: the model, the optimizers, the schedulers and the callbacks."""
         step_states = self.own_step_states(checkpoint)
         self.state.load_state_dict(checkpoint)
-        for name in step_states.keys() & self.state.step_states.keys():
-            self.state.step_states[name].load_state_dict(to_device(step_states[name], self.state.device))
+        for name in step_states.keys() & self.state.saved_steps.keys():
+            self.state.saved_steps[name].load_state_dict(to_device(step_states[name], self.state.device))
         self.callbacks.load_state_dict(checkpoint["callbacks"])
 
 

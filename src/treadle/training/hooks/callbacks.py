@@ -35,13 +35,13 @@ class Callbacks:
         self._trainer = trainer
         self._methods = {event: [getattr(c, event) for c in callbacks if hasattr(c, event)] for event in EVENTS}
         # By class and not by position, so that adding a callback between runs does not hand it another's state.
-        self._stateful: dict[str, Any] = {}
+        self.stateful: dict[str, Any] = {}
         seen = Counter[str]()
         for callback in callbacks:
             if hasattr(callback, "state_dict"):
                 name = type(callback).__name__
                 seen[name] += 1
-                self._stateful[name if seen[name] == 1 else f"{name}#{seen[name]}"] = callback
+                self.stateful[name if seen[name] == 1 else f"{name}#{seen[name]}"] = callback
 
     def listen_to(self, event: str) -> bool:
         return bool(self._methods[event])
@@ -61,10 +61,10 @@ class Callbacks:
         return clone
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: callback.state_dict() for name, callback in self._stateful.items()}
+        return {name: callback.state_dict() for name, callback in self.stateful.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, callback in self._stateful.items():
+        for name, callback in self.stateful.items():
             if name in state:
                 callback.load_state_dict(state[name])
 

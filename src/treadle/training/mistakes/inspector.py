@@ -46,7 +46,8 @@ class StepInspector:
     def run(self, forward: Forward, model: nn.Module, batch: Batch) -> tuple[Output, float]:
         """`forward(model, batch)`, inspected."""
         function, is_loss = forward.function, isinstance(forward, LossForward)
-        may_hook = self._intrude or _is_plain(self._state.model)
+        calls_model_plainly = is_loss or not torch_compat.is_compiled(function)
+        may_hook = self._intrude or (calls_model_plainly and _is_plain(self._state.model))
         may_listen = self._intrude or (_is_plain(function) and (is_loss or may_hook))
 
         def inspected(*arguments: Any) -> Any:

@@ -17,17 +17,18 @@ from treadle.core.tensors import tied_key
 from treadle.distributed.sharding import is_sharded, local
 
 
-def state_holder(function: Any, modules: Collection[nn.Module]) -> Any:
+def state_holder(function: Any, modules: Collection[nn.Module], callbacks: Collection[Any]) -> Any:
     """The object with the state of a step function or a loss, or None if it has none or it is saved as something else.
 
-    That is the function itself, or the object whose method it is, unless that is a callback.
+    That is the function itself, or the object whose method it is, unless that is a callback. It may be inside
+    `functools.partial`, `torch.compile` or a decorator.
     """
-    while isinstance(function, functools.partial):
-        function = function.func
     holder = getattr(function, "__self__", function)
+    if isinstance(function, functools.partial):
+        return state_holder(function.func, modules, callbacks)
     if not hasattr(holder, "state_dict") or isinstance(holder, type):
-        return None
-    if holder is not function and any(name.startswith("on_") for name in dir(holder)):
+        return state_holder(function.__wrapped__, modules, callbacks) if hasattr(function, "__wrapped__") else None
+    if holder is not function and any(holder is callback for callback in callbacks):
         return None
     if any(holder is module for root in modules for module in root.modules()):
         return None
