@@ -130,6 +130,7 @@ class Fit:
                 train(steps, self.hooks, self._should_stop)
             status = self._finish(run.position.step - first_step, time.perf_counter() - began)
             run.logged.clear()  # those that still wait for a line are in the checkpoint
+            run.state.finish_run()  # now, so that any weights which on_end loads replace the EMA
             with self._keeping_final_weights(status):
                 self._callbacks.call("on_end", self._records.position() | {"status": status})
             self._log.amend_line()

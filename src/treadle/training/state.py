@@ -132,7 +132,7 @@ class TrainState:
 
     def finish_run(self) -> None:
         self.optimizer_modes.eval()
-        if self.average is not None:
+        if self.average is not None and not self.average.is_finished:
             self.average.finish()
 
     def forward_state(self) -> ForwardState:

@@ -44,6 +44,7 @@ STEPS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
 @pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] if k == "compiled" else []) for k in STEPS])
 def test_a_step_function_with_state_resumes_exactly(kind):
     carrying(stop_at(4), steps=STEPS[kind], run_dir="run")
@@ -108,3 +109,21 @@ def test_weights_that_are_set_at_the_end_are_the_runs_until_it_trains_on():
 
     trainer_for(Weight(), callbacks=[Hooks(on_end=lambda *_: None)]).fit(ones(2), epochs=2, run_dir="run")
     assert treadle.load_weights(Weight(), "run").w == -4
+
+
+@pytest.mark.parametrize("convert", [nn.Module.half, lambda model: model.pop(1)])
+def test_a_model_that_is_converted_at_the_end_leaves_the_trained_weights_in_the_run(convert, capsys):
+    def build():
+        return nn.Sequential(Weight(1), Weight(1))
+
+    at_end = Hooks(on_end=lambda trainer, _: convert(trainer.model))
+    trainer_for(build(), lr=0.1, callbacks=[at_end], progress=True).fit(ones(1), epochs=1, run_dir="run")
+    assert [layer.w for layer in treadle.load_weights(build(), "run")] == [torch.tensor(0.9)] * 2
+    assert "does not keep them" in "".join(capsys.readouterr())
+
+
+def test_weights_that_are_set_at_the_end_replace_the_ema():
+    at_end = Hooks(on_end=lambda trainer, _: trainer.model.load_state_dict({"w": torch.tensor(7.0)}))
+    trainer = trainer_for(Weight(), ema=0.5, callbacks=[at_end])
+    trainer.fit(ones(2), epochs=1)
+    assert trainer.evaluate(ones(1))["loss"] == 7

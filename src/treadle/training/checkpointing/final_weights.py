@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from treadle.core.digests import digest
+from treadle.core.errors import note
 from treadle.core.modules import bare_state, in_training_mode
 from treadle.distributed.sharding import gathered, local
 from treadle.runs.checkpoint import write_checkpoint
@@ -19,10 +20,14 @@ def changed_weights_saved(run: RunState) -> Iterator[None]:
     """The context of `on_end`, in a run with a directory. The checkpoints stay those of training, for resuming."""
     model, communicator = run.state.model, run.communicator
     assert run.config.run_dir is not None
-    before = _digest_of(model)
+    layout, values = _layout_of(model), _digest_of(model)
     yield
-    if not any(communicator.all_gather_object(_digest_of(model) != before)):
+    if any(communicator.all_gather_object(_layout_of(model) != layout)):  # as by merging adapters, or quantizing
+        note("on_end has changed the names, shapes or dtypes of the model's tensors, so the run does not keep them.")
         return
+    if not any(communicator.all_gather_object(_digest_of(model) != values)):
+        return
+    run.guard.check_weights(run.position.step)
     with in_training_mode(model):
         weights = gathered(bare_state(model), keep=communicator.rank == 0)
         if communicator.rank == 0:
@@ -33,6 +38,11 @@ def forget_final_weights(run: RunState) -> None:
     """They are out of date once a run trains on."""
     if run.config.run_dir is not None and run.communicator.rank == 0 and not run.is_over:
         (run.config.run_dir / FILE).unlink(missing_ok=True)
+
+
+def _layout_of(model: nn.Module) -> dict[str, object]:
+    """What decides whether weights load into the model as it was built."""
+    return {name: (value.shape, value.dtype) for name, value in bare_state(model).items() if isinstance(value, Tensor)}
 
 
 def _digest_of(model: nn.Module) -> bytes:

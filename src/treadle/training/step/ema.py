@@ -87,9 +87,13 @@ class WeightAverage:
         """Remember the weights as `fit` leaves them. If the user then loads others, the average no longer applies."""
         self._versions_at_finish = self._versions()
 
+    @property
+    def is_finished(self) -> bool:
+        return self._versions_at_finish is not None
+
     def is_current(self) -> bool:
         """Whether the weights are as a fit left them."""
-        return self._versions_at_finish is not None and not self._weights_were_replaced()
+        return self.is_finished and not self._weights_were_replaced()
 
     def buffers(self) -> list[Tensor]:
         return list(self._buffers.values())
@@ -115,7 +119,7 @@ class WeightAverage:
         finally:
             reshard(self.model)
             self._swap_in(*own, keeps_old=False)
-            if self._versions_at_finish is not None:
+            if self.is_finished:
                 self.finish()
 
     def state_dict(self) -> dict[str, Any]:

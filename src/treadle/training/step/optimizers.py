@@ -114,7 +114,7 @@ def group_names(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> list[
 
 
 def progress_keys(optimizer: Optimizer) -> set[str]:
-    """The entries of its groups that no argument sets. Schedule-free optimizers and Prodigy keep their counters there."""
+    """The entries of its groups that no argument sets, such as the counters of a schedule-free optimizer."""
     kinds = [kind for each in (optimizer, *inner_optimizers(optimizer).values()) for kind in type(each).__mro__]
     constructors = [vars(kind)["__init__"] for kind in kinds if "__init__" in vars(kind)]
     arguments = {name for each in constructors for name in inspect.signature(each).parameters}

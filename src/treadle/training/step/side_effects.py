@@ -72,7 +72,7 @@ def left_unchanged(roots: Collection[nn.Module], holders: Collection[Any] = ()) 
     """The context of an evaluation, after which training goes on as if there had been none.
 
     Quantization observers move their buffers in eval mode too. And some layers, as LoRA's may, merge their weights in
-    `eval()` and take them apart in `train()`, which rounds. An embedding with `max_norm` shrinks the rows that it reads.
+    `eval()` and take them apart in `train()`, which rounds. An embedding with `max_norm` shrinks the rows it reads.
     """
     state = ForwardState(roots, holders, with_caches=False)
     weights = [(parameter, parameter.detach().to("cpu", copy=True)) for parameter in _changed_by_evaluation(roots)]
