@@ -199,3 +199,37 @@ def test_looking_ahead_in_a_sequence_of_schedulers_gives_no_warning():
     with warnings.catch_warnings(record=True, action="always") as caught:
         rates(make, steps=8)
     assert caught == []
+
+
+class Wrapper(torch.optim.Optimizer):
+    """Shaped as Lookahead often is: the optimizer inside has the groups, and the `state_dict` a layout of its own."""
+
+    def __init__(self, inner):
+        self.inner, self.state, self.defaults = inner, {}, inner.defaults
+        self.zero_grad = inner.zero_grad
+
+    @property
+    def param_groups(self):
+        return self.inner.param_groups
+
+    def step(self):
+        self.inner.step()
+
+    def state_dict(self):
+        return {"own": {}, "base": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["base"])
+
+
+def test_an_optimizer_with_its_own_layout_resumes_and_takes_an_accepted_rate():
+    def run(lr, steps, **options):
+        model = Weight()
+        optimizer = Wrapper(torch.optim.SGD(model.parameters(), lr=lr, momentum=0.5))
+        halving = treadle.per_epoch(schedulers.ExponentialLR(optimizer, 0.5))
+        trainer_for(model, optimizer=optimizer, scheduler=halving).fit(ones(2), steps=steps, run_dir="run", **options)
+        return model.w
+
+    assert run(1, 1) == -1
+    assert run(1, 2) == -1 - 1.5
+    assert run(4, 3, accept_changes=["lr"]) == -1 - 1.5 - 2 * 1.75

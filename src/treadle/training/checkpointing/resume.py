@@ -14,7 +14,7 @@ from treadle.training.checkpointing.data_position import data_after_changes
 from treadle.training.checkpointing.run_state import EPOCH_RESTARTS, RunState
 from treadle.training.checkpointing.signature import Signature, prefix_of, setting_name
 from treadle.training.mistakes.rates import check_schedule_length, overrun
-from treadle.training.step.optimizers import group_names, progress_keys, unpruned
+from treadle.training.step.optimizers import group_names, progress_keys, saved_groups, unpruned
 from treadle.training.step.phases import PhaseState
 from treadle.training.step.schedules import differing_rate
 
@@ -81,7 +81,7 @@ def _check_schedule(run: RunState, phase: PhaseState, saved: Any, old_budget: Ma
     totals = [(old_budget[unit], new) for unit, new in run.config.budget.state_dict().items()]
     is_extended = any(old is not None and (new is None or new > old) for old, new in totals)
     if is_extended and "schedule" not in run.config.accept_changes:
-        is_at_zero = is_loaded and not any(group.get("lr", 1) for group in saved["optimizer"]["param_groups"])
+        is_at_zero = is_loaded and {bool(group.get("lr", 1)) for group in saved_groups(saved["optimizer"])} == {False}
         if is_at_zero or overrun(phase, run.length, done):
             raise ResumeError(
                 f"extending {run.config.run_dir} would take it past the end of its learning-rate schedule, where the "
@@ -133,10 +133,11 @@ def _apply_new_settings(
     has_new_rates = any(name.startswith("optimizer.") for name in names) or "schedule" in run.config.accept_changes
     replays = schedule is not None and schedule.unit != "validation" and (has_new_schedule or has_new_rates)
     starts_afresh, progress = replays or "schedule.class" in names, progress_keys(phase.optimizer)
-    for number, group in enumerate(phase.optimizer.param_groups):
+    pairs = zip(phase.optimizer.param_groups, saved_groups(saved["optimizer"]), strict=False)
+    for number, (group, saved_group) in enumerate(pairs):
         for key in group.keys() - {"params", "param_names"}:
             if (starts_afresh and key not in progress) or setting_name(key, number) in names:
-                saved["optimizer"]["param_groups"][number][key] = copy.copy(group[key])
+                saved_group[key] = copy.copy(group[key])
     old_schedule = saved["schedule"]
     if replays or has_new_schedule:
         saved["schedule"] = None

@@ -126,15 +126,23 @@ def unpruned(groups: list[list[str | None]]) -> list[list[str | None]]:
     return [[name and name.removesuffix("_orig") for name in group] for group in groups]
 
 
+def saved_groups(state: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The parameter groups in a `state_dict`. A wrapper such as Lookahead has them in that of the optimizer inside."""
+    if "param_groups" in state:
+        return list(state["param_groups"])
+    return next(filter(None, (saved_groups(part) for part in state.values() if isinstance(part, Mapping))), [])
+
+
 def load_optimizer(optimizer: Optimizer, state: dict[str, Any], *, keep_dtypes: bool) -> None:
     """Load a `state_dict`. Torch casts all state to its parameter's dtype; `keep_dtypes` undoes that."""
-    numbers = [number for group in state["param_groups"] for number in group["params"]]
+    # A wrapper may have a layout of its own, with nothing to adjust.
+    numbers = [number for group in state.get("param_groups", ()) for number in group["params"]]
     for number, parameter in zip(numbers, parameters_of(optimizer), strict=False):
         if is_sharded(parameter) and number in state["state"]:
             state["state"][number] = {k: sharded_like(parameter, each) for k, each in state["state"][number].items()}
     optimizer.load_state_dict(state)
     torch_compat.mark_as_stepped(optimizer)
-    if keep_dtypes:
+    if keep_dtypes and numbers:
         _restore_dtypes(optimizer, state, numbers)
     align_state(optimizer)
 
