@@ -139,3 +139,14 @@ def test_a_signature_describes_only_the_losses_that_stored_runs_describe():
     assert settings_of(functools.partial(F.kl_div, reduction="sum")) == {"class": "KLDivLoss", "reduction": "sum"}
     wrapped = nn.DataParallel(nn.CrossEntropyLoss(ignore_index=0)), nn.MSELoss().forward
     assert [settings_of(loss_fn) for loss_fn in (*wrapped, F.multi_margin_loss)] == [{}, {}, {}]
+
+
+@pytest.mark.parametrize(("divisor", "warnings_given"), [(torch.sum, 1), (torch.numel, 0)])
+def test_tokens_that_a_mask_leaves_out_are_padding_too(divisor, warnings_given):
+    def step(model, batch):
+        mask, ids = batch["labels"] != -100, batch["input_ids"]
+        return (F.cross_entropy(model(ids).transpose(1, 2), ids, reduction="none") * mask).sum() / divisor(mask)
+
+    messages = warned([texts(2, 3), texts(5, 6)], step=step)
+    assert len(messages) == warnings_given
+    assert all("5 in a batch of 2 and 11 in a batch of 2" in message for message in messages)

@@ -73,7 +73,7 @@ class CountWatcher:
         line = f"treadle.Output(loss, count={count or 'tokens'})"
         remedy = f"Return {line}" if self._loss is None else f"Use a step function that returns {line}"
         if count is None:
-            remedy += ", where tokens is the number of targets that the loss does not ignore"
+            remedy += ", where tokens is the number of targets that the loss neither ignores nor masks"
         elif mean.is_guess:
             remedy += ". The count must leave out the first column if, and only if, the model shifts its labels"
         return Finding(
@@ -108,11 +108,15 @@ def _token_mean(loss: Tensor, batch: Batch) -> TokenMean | None:
         for operation, operand in arithmetic:  # by hand, since autograd would run the hooks of FSDP and of the user
             gradients = operation(weights)
             weights = gradients[operand] if isinstance(gradients, tuple) else gradients
-        least, most = map(float, weights.expand(targets.shape)[is_kept].aminmax())
-    except RuntimeError:  # the arithmetic broadcasts
+        weights = weights.expand(targets.shape)[is_kept]
+        weights = weights[weights != 0]  # the others are masked
+        least, most = map(float, weights.aminmax())
+    except RuntimeError:  # the arithmetic broadcasts, or all are masked
         return None
     if not math.isclose(least, most, rel_tol=1e-4):
         return None
+    if len(weights) < tokens:
+        tokens, counts = len(weights), []
     return TokenMean(tokens, most if is_mean else most * tokens, counts)
 
 
