@@ -201,3 +201,16 @@ def test_no_training_test_passes_without_a_fall(dropout):
 def test_a_rate_that_starts_low_is_tried_at_its_peak():
     made = job(schedule=lambda o: treadle.per_step(LambdaLR(o, lambda step: min(1e-6 + step / 50, 1))))
     assert [rung.verdict for rung in treadle.check(made, seconds=600).rungs] == ["pass"] * 3
+
+
+def test_an_optimizer_may_spend_its_first_step_on_statistics():
+    class Late(torch.optim.Adam):
+        has_begun = False
+
+        def step(self):
+            if self.has_begun:
+                super().step()
+            self.has_begun = True
+
+    report = treadle.check(job(optimizer=lambda model: Late(model.parameters(), 0.01)), seconds=600, quiet=True)
+    assert (report.findings, report.rungs[0].verdict) == ([], "pass")

@@ -127,6 +127,9 @@ class LearningChecks:
             self.trial.run_forward(self._batches[0])
         before = [[p.detach().to("cpu", copy=True) for p in group] for group in groups]
         loss = self._step(train_step, self._batches[:1])
+        pairs = zip(itertools.chain(*groups), itertools.chain(*before), strict=True)
+        if all(p.detach().cpu().equal(was) for p, was in pairs):
+            loss = self._step(train_step, self._batches[:1])  # some, such as ADOPT, only take statistics in the first
         if not math.isfinite(loss) or not all(p.isfinite().all() for p in parameters_of(train_step.optimizer)):
             what = "gradients are" if math.isfinite(loss) else "loss is"
             hint = "Look for a log, root or division at zero."
