@@ -49,17 +49,32 @@ def test_a_replay_that_ends_too_soon_warns():
         examples_seen(Loader(Listed(range(8)), 4))
 
 
-def test_a_stock_loader_whose_sampler_has_a_private_generator_warns():
+@pytest.mark.parametrize("kind", [Loader, DataLoader])
+def test_a_loader_whose_sampler_has_a_private_generator_warns(kind):
     def loader(entropy):
         class Sampler:
             def __iter__(self):
                 return iter(random.Random(entropy).sample(range(40), 40))
 
-        return DataLoader(range(40), 4, sampler=Sampler())
+        return kind(range(40), 4, sampler=Sampler())
 
-    examples_seen(loader(1), stop=5)
-    with inexact():
+    seen = examples_seen(loader(1), stop=3) + examples_seen(loader(1), stop=5)
+    assert seen == random.Random(1).sample(range(40), 20)
+    with inexact("inexact-resume.*generator of its own"):
         examples_seen(loader(2))
+
+
+def test_a_batch_sampler_that_hides_its_new_size_warns():
+    def loader(size):
+        class Batches:
+            def __iter__(self):
+                return (range(first, first + size) for first in range(0, 40, size))
+
+        return Loader(range(40), batch_sampler=Batches())
+
+    examples_seen(loader(8), stop=2)
+    with inexact("inexact-resume.*sampler has changed"):
+        examples_seen(loader(4))
 
 
 @pytest.mark.parametrize("example", [str, lambda k: np.full(5000, k), lambda k: {"text": f"a/b {k} </p>"}])

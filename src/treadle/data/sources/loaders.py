@@ -1,5 +1,6 @@
 """The sources for torch's DataLoader and for Treadle's Loader."""
 
+import dataclasses
 import functools
 import re
 import weakref
@@ -10,6 +11,7 @@ from torch.utils.data import BatchSampler, IterableDataset, IterDataPipe, defaul
 
 from treadle.core.batch import count_examples
 from treadle.core.digests import digest
+from treadle.core.errors import warn
 from treadle.core.torch_compat import copy_data_loader, persistent_iterator
 from treadle.data.datasets.stream import is_stream
 from treadle.data.encoding import Encoding, encoding_of
@@ -21,7 +23,7 @@ from treadle.data.loader import Loader, counted_epoch, pipeline_of, why_no_batch
 from treadle.data.protocol import length_of
 from treadle.data.readers.changed_shards import shard_names
 from treadle.data.readers.order import samplers_of
-from treadle.data.readers.replay import remedy_for
+from treadle.data.readers.replay import hash_of, remedy_for, sample_of
 from treadle.data.readers.sizes import ResizedBatches, examples_before
 from treadle.data.sources.counting import with_sizes
 from treadle.data.sources.source import BatchSource
@@ -146,7 +148,7 @@ def _check_persistent_workers(loader: Any) -> None:
 
 
 class LoaderSource(_DatasetSource):
-    """A Loader, which jumps straight to any position. It has state to save only if its dataset is iterable."""
+    """A Loader, which jumps straight to any position. It has a position to save only if its dataset is iterable."""
 
     def __init__(self, data: Loader, name: str, share: Share = ALL, *, may_be_empty: bool = False) -> None:
         super().__init__(data, name, share, may_be_empty=may_be_empty)
@@ -155,6 +157,7 @@ class LoaderSource(_DatasetSource):
         self._generators = []  # the Loader seeds its samplers' generators for each epoch
         self._may_be_keyed = True
         self._of_stream: dict[str, Any] = {}
+        self._sampled: Any = None  # the first items that the sampler, if there is one, gave for this epoch
 
     @property
     def survives_failure(self) -> bool:
@@ -184,7 +187,8 @@ class LoaderSource(_DatasetSource):
 
     def state_dict(self) -> dict[str, Any]:
         of_order = pipeline_of(self.data).order.state_dict() if self._may_be_keyed else {}
-        return super().state_dict() | of_order | self._of_stream
+        of_sampler = {} if self._sampled is None else {"sampled": self._hash_of_sampled()}
+        return super().state_dict() | of_order | of_sampler | self._of_stream
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
@@ -220,9 +224,23 @@ class LoaderSource(_DatasetSource):
         if state is not None and "own" in state:
             self._reader.load_state_dict(state["own"])
         pipeline = pipeline_of(self.data).keyed(self._may_be_keyed)
-        length, batches = pipeline.read(
-            seed, epoch, start, ahead=ahead, pin=pin, share=self.share, earlier=self._earlier
-        )
+        share = dataclasses.replace(self.share, confirm=self._keep_sampled)
+        length, batches = pipeline.read(seed, epoch, start, ahead=ahead, pin=pin, share=share, earlier=self._earlier)
+        if start and state is not None and state.get("sampled") not in (None, self._hash_of_sampled()):
+            warn(
+                "inexact-resume",
+                f"the sampler of {self.name} begins this epoch with other examples than the run had read, so the rest "
+                "of the epoch may repeat some and miss others. Either the sampler has changed, or it shuffles with a "
+                "generator of its own. Seed that in its set_epoch(epoch), or draw from the global generators.",
+            )
         if length is not None and not self._earlier:
             self.length = length
         return batches
+
+    def _keep_sampled(self, first: Any) -> None:
+        self.share.confirm(first)
+        self._sampled = first
+
+    def _hash_of_sampled(self) -> str | None:
+        """A hash of as many items as batches have been taken. A new batch size leaves those as they are."""
+        return None if self._sampled is None else hash_of(sample_of(self._sampled[: self._taken]))
