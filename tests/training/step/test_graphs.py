@@ -1,5 +1,6 @@
 """`cuda_graphs`, with a double that records operators and replays them. tests/gpu has the same with CUDA's graphs."""
 
+import collections
 import dataclasses
 import functools
 import random
@@ -376,6 +377,48 @@ def test_globals_closures_and_settings_are_watched(monkeypatch):
     assert changed_by(lambda: settings.inner.update(rate=0.6)) == "settings.inner.rate"
     assert changed_by(lambda: weights.append(1)) == "weights"
     assert changed_by(lambda: monkeypatch.setitem(globals(), "TEMPERATURE", 2.0)) == "TEMPERATURE"
+
+
+def test_a_change_is_noticed_wherever_the_step_could_read_it(monkeypatch):
+    recent, waiting, begun, weights = collections.deque([1.0], 1), [2.0], [], {"first": 1.0}
+    config = types.ModuleType("config")
+    config.loss, config.limit = Hooks(beta=1.0), None
+
+    class Model(nn.Module):
+        scale = 1.0
+
+        def scaled(self, x):
+            return x * self.scale * TEMPERATURE
+
+    def step(model, batch, *, weights=weights):
+        return model.scaled(batch), recent, begun, waiting, config.loss.beta, config.limit
+
+    def changed_by(change):
+        attributes = Attributes({"model": Model(), "step": step})
+        change()
+        return attributes.changed()
+
+    assert changed_by(lambda: None) is None
+    assert changed_by(lambda: recent.append(3.0)) == "recent[0]"
+    assert changed_by(lambda: begun.append(waiting.pop())) == "begun[0]"
+    assert changed_by(lambda: weights.update(second=weights.pop("first"))) == "step.weights.first"
+    assert changed_by(lambda: setattr(config.loss, "beta", 2.0)) == "config.loss.beta"
+    assert changed_by(lambda: setattr(config, "limit", 2.0)) == "config.limit"
+    assert changed_by(lambda: setattr(Model, "scale", 2.0)) == "Model.scale"
+    assert changed_by(lambda: monkeypatch.setitem(globals(), "TEMPERATURE", 2.0)) == "TEMPERATURE"
+
+
+def test_a_step_may_read_the_epoch_from_the_trainers_history(counts):
+    def make(cuda_graphs):
+        def step(model, batch):
+            return F.cross_entropy(model(batch[0]), batch[1]) * (1 + len(trainer.history["step"]))
+
+        made = job(cuda_graphs, step=step)
+        trainer = made.trainer
+        return made
+
+    assert_as_eager(make)
+    assert counts.captures == 6
 
 
 @dataclasses.dataclass(slots=True)

@@ -8,6 +8,7 @@ import operator
 import pickle
 import random
 import types
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -31,25 +32,32 @@ class Attributes:
     """
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
-        self._seen: set[int] = set()
+        self._depths: dict[int, int] = {}  # to which each object has been followed
         self._containers: list[tuple[str, Any, dict[Any, Any]]] = []  # each with its name, and a copy of its items
         self._readings: list[tuple[str, Callable[[], Any], Any]] = []  # a name, how to read it, and what that gave
         self._tensors: list[Tensor] = []
         self._tensor_names: list[str] = []
-        self._names: set[str] = set()  # of the globals and attributes in the functions' code
-        self._namespaces: list[tuple[str, Any]] = []  # classes and the like, of which only those names are watched
+        self._names = {"forward", "backward"}  # which torch calls, and the globals and attributes in the code so far
+        # Classes and the like, by their attributes. An attribute is watched only if it has one of those names.
+        self._owners = defaultdict[str, list[tuple[str, Any, int]]](list)
         for name, root in roots.items():
             self._add(name, root, _DEPTH)
-        for name, namespace in self._namespaces:  # which grows meanwhile
-            self._add_named_attributes(name, namespace)
-        self._views = [each.values() if isinstance(each, dict) else each for _, each, _ in self._containers]
+        while named := sorted(self._names & self._owners.keys()):  # a method brings more names
+            for attribute in named:
+                for name, owner, depth in self._owners.pop(attribute):
+                    with contextlib.suppress(AttributeError):  # one that a lazy module lists, and has not imported
+                        self._add_attribute(f"{name}.{attribute}", owner, attribute, depth)
+        self._live = [container for _, container, _ in self._containers]
+        self._lengths = list(map(len, self._live))
+        filled = list(filter(len, self._live))  # most are empty tables of hooks
+        self._views = filled + [each.values() for each in filled if isinstance(each, dict)]
         self._values = list(itertools.chain.from_iterable(self._views))
         self._places = self._places_of_tensors()
 
     def changed(self) -> str | None:
         """The name of something that has changed, or None. This runs before every replay, so it must be quick."""
         values = list(itertools.chain.from_iterable(self._views))
-        if len(values) != len(self._values) or any(map(operator.is_not, values, self._values)):
+        if list(map(len, self._live)) != self._lengths or any(map(operator.is_not, values, self._values)):
             if name := next(self._changed_items(), None):
                 return name
             self._values = values  # other objects, but equal ones
@@ -68,11 +76,10 @@ class Attributes:
         return [(each.data_ptr(), each.requires_grad, hooks_of_tensor(each)) for each in self._tensors]
 
     def _add(self, name: str, value: Any, depth: int) -> None:
-        if isinstance(value, (*_PLAIN, types.NoneType)) or id(value) in self._seen:
+        depth = _DEPTH if isinstance(value, nn.Module) else depth
+        if isinstance(value, (*_PLAIN, types.NoneType)) or depth <= self._depths.get(id(value), -1):
             return
-        if depth < 0 and not isinstance(value, nn.Module):
-            return
-        self._seen.add(id(value))
+        self._depths[id(value)] = depth
         if isinstance(value, Tensor):
             if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:
                 self._tensors.append(value)
@@ -83,13 +90,12 @@ class Attributes:
             for key, part in (*value.named_children(), *value.named_parameters(recurse=False)):
                 self._add(f"{name}.{key}", part, _DEPTH)
             self._add_container(name, vars(value), _DEPTH)
-            self._add(f"{name}.forward", getattr(type(value), "forward", None), 1)
-            self._add(type(value).__name__, type(value), 0)
+            self._add(type(value).__name__, type(value), _DEPTH - 1)
         elif isinstance(value, torch.Generator):
             self._watch(name, lambda: value.get_state().numpy().tobytes())
         elif isinstance(value, _GENERATORS):
             self._watch(name, lambda: pickle.dumps(value))
-        elif isinstance(value, dict | list | set | tuple):
+        elif isinstance(value, dict | list | set | tuple | deque):
             self._add_container(name, value, depth)
         elif isinstance(value, types.MethodType):
             self._add("self", value.__self__, depth)
@@ -101,24 +107,29 @@ class Attributes:
             self._add_function(name, value, depth)
         elif isinstance(value, type | types.ModuleType):
             if not _is_library(value.__module__ if isinstance(value, type) else value.__name__):
-                self._namespaces.append((name, value))
+                self._add_owner(name, value, depth)
         elif hasattr(value, "__dict__") and not _is_library(type(value).__module__):
             self._add_container(name, vars(value), depth)
-            self._add(type(value).__name__, type(value), 0)
+            self._add(type(value).__name__, type(value), depth)
             if callable(value):
                 self._add(name, type(value).__call__, depth)
         else:
-            self._namespaces.append((name, value))
+            self._add_owner(name, value, depth)
 
-    def _add_named_attributes(self, name: str, namespace: Any) -> None:
-        """Such as `config.beta` of a Python module, or `scheduler.last_epoch`. Properties and methods are left out."""
-        for attribute in sorted(self._names.intersection(dir(namespace))):
-            value = inspect.getattr_static(namespace, attribute, None)
-            if isinstance(value, types.MemberDescriptorType):  # a slot
-                value = getattr(namespace, attribute, None)
-            if isinstance(value, (*_PLAIN, Tensor, dict, list, tuple)) and not attribute.startswith("__"):
-                read = functools.partial(getattr, namespace, attribute, None)
-                self._add(f"{name}.{attribute}", self._watch(f"{name}.{attribute}", read), 2)
+    def _add_owner(self, name: str, owner: Any, depth: int) -> None:
+        for attribute in dir(owner):
+            if not attribute.startswith("__"):
+                self._owners[attribute].append((name, owner, depth))
+
+    def _add_attribute(self, name: str, owner: Any, attribute: str, depth: int) -> None:
+        """Such as `config.beta` of a Python module, a class's method, or `trainer.history`."""
+        value = inspect.getattr_static(owner, attribute)
+        is_ours = isinstance(value, property) and type(owner).__module__.startswith("treadle.")  # so safe to read
+        if is_ours or isinstance(value, types.MemberDescriptorType) or not hasattr(type(value), "__get__"):
+            self._add(name, self._watch(name, functools.partial(getattr, owner, attribute, None)), depth - 1)
+        else:
+            function = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+            self._add(name, function, depth - 1)
 
     def _add_container(self, name: str, container: Collection[Any], depth: int) -> None:
         if len(container) > _MOST_ITEMS:
@@ -134,11 +145,12 @@ class Attributes:
         if _is_library(function.__globals__.get("__name__")):
             return
         self._add(name, function.__defaults__, depth)
+        self._add(name, function.__kwdefaults__, depth)
         for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it has no value yet
                 self._add(variable, self._watch(variable, functools.partial(getattr, cell, "cell_contents")), depth - 1)
         self._names.update(_names_in(function.__code__))
-        for variable in _names_in(function.__code__):
+        for variable in dict.fromkeys(_names_in(function.__code__)):
             if variable in function.__globals__:
                 read = functools.partial(function.__globals__.get, variable)
                 self._add(variable, self._watch(variable, read), depth - 1)
