@@ -274,6 +274,18 @@ def test_a_step_that_changes_its_batch_runs_eagerly(counts):
     assert_falls_back(functools.partial(job, step=step), "changes its batch in place")
 
 
+def test_a_hook_on_the_accumulated_gradient_makes_the_step_run_eagerly(counts):
+    def clamp(parameter):
+        parameter.grad.clamp_(-0.01, 0.01)
+
+    def model():
+        made = network()
+        made[0].weight.register_post_accumulate_grad_hook(clamp)
+        return made
+
+    assert_falls_back(functools.partial(job, model=model, accumulate=2), "`model.0.weight` has a hook that runs after")
+
+
 def test_an_lstm_with_dropout_runs_eagerly(counts):
     def model():
         return network(nn.LSTM(8, 8, 2, dropout=0.1), Apply(lambda output: output[0]))

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from treadle.core.batch import leaves_of
 from treadle.core.errors import warn
+from treadle.core.torch_compat import hooks_of_tensor
 from treadle.data.sources.windows import Batch
 from treadle.distributed.sharding import sharded_parts
+from treadle.training.step.buckets import GradientBuckets
 from treadle.training.step.forward import ForwardPass
 from treadle.training.step.graphs.attributes import Attributes
 from treadle.training.step.graphs.cuda import CudaCapture
@@ -100,6 +102,7 @@ class ReplayGraphs:
             self._forget()
         if self._attributes is None:
             _refuse_unfit_modules(step.model)
+            _refuse_accumulation_hooks(self._parameters())
             self._attributes = Attributes({**self._modules, "step": step.phase.forward.function})
 
     def _graph_for(self, step: TrainStep, data: Any) -> Graph | None:
@@ -151,6 +154,14 @@ def _refuse_unfit_modules(model: nn.Module) -> None:
             raise NotCapturable(
                 f"`{name}` has dropout, which cuDNN seeds on the host. Use single layers with nn.Dropout between them"
             )
+
+
+def _refuse_accumulation_hooks(parameters: Mapping[str, Tensor]) -> None:
+    """In a graph, such a hook would see one batch's gradient in place of the sum. Those of the all-reduce are idle."""
+    for name, parameter in parameters.items():
+        _, hooks = hooks_of_tensor(parameter)
+        if hooks and any(getattr(hook, "__module__", None) != GradientBuckets.__module__ for hook in hooks.values()):
+            raise NotCapturable(f"`{name}` has a hook that runs after its gradient is accumulated. Use register_hook")
 
 
 def _first_cause(error: BaseException) -> str:
