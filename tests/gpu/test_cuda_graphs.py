@@ -45,7 +45,7 @@ def test_micro_batches_are_replayed(device, counts, micro_batch, captures):
 def test_resident_data_is_replayed_as_data_from_the_host_is_run_eagerly(device, counts):
     made = job(cnn, device, cuda_graphs=True, accumulate=2)
     resident = Arrays(*(array.to(device) for array in arrays_of(made.train.dataset)))
-    made.trainer.fit(Loader(resident, 16, True), made.valid, epochs=3)
+    made.trainer.fit(Loader(resident, 16, True, seed=made.train.seed), made.valid, epochs=3)
     assert_equal(outcome(made.trainer), finished(job(cnn, device, accumulate=2)))
     assert counts.replays > 20
 
