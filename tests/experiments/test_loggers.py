@@ -96,8 +96,10 @@ def test_a_callback_has_the_mlflow_runs_id_from_the_start(tmp_path):
 
 def wandb_records(kind):
     """The records of one kind that W&B wrote offline, over all sessions. Its files are in LevelDB's log format."""
+    import wandb
     from wandb.proto.wandb_internal_pb2 import Record
 
+    wandb.teardown()  # W&B's own process may not have closed the files yet
     for path in sorted(Path("run/wandb").glob("offline-run-*/*.wandb"), key=os.path.getmtime):
         data, at, pieces = path.read_bytes(), 7, b""
         while at + 7 <= len(data):
@@ -133,6 +135,24 @@ def test_wandb_has_one_run_and_one_curve_after_a_resume():
     assert wandb_curve("text") == [(step, f"*{step}*") for step in SAMPLED]
     pictures = [next(Path("run/wandb").glob(f"offline-*/files/{path}")) for _, path in wandb_curve("grid/path")]
     assert [Image.open(path).getpixel((0, 0))[0] for path in pictures] == SAMPLED
+
+
+@pytest.mark.parametrize(("settings", "commit"), [({}, "abc123"), ({"disable_git": True}, "")])
+def test_wandb_has_the_commit_and_its_thread_runs_no_program(settings, commit, monkeypatch):
+    """A worker that is forked meanwhile would keep the program's pipes open, and the thread would wait for ever."""
+    threads, start = [], subprocess.Popen.__init__
+
+    def noting_thread(*arguments, **options):
+        threads.append(threading.current_thread())
+        start(*arguments, **options)
+
+    monkeypatch.setattr(subprocess.Popen, "__init__", noting_thread)
+    monkeypatch.setattr("platform._uname_cache", None)
+    monkeypatch.setattr("platform._platform_cache", {})
+    monkeypatch.setattr("treadle.experiments.loggers.git_state", lambda: {"commit": "abc123"})
+    noisy_job(trainer={"callbacks": [treadle.WandB("tests", settings=settings), sampler()]}).fit(run_dir="run")
+    assert set(threads) == {threading.main_thread()}
+    assert {run.git.commit for run in wandb_records("run")} == {commit}
 
 
 def test_wandb_refuses_a_keyword_that_init_lacks():

@@ -4,6 +4,7 @@ import inspect
 import io
 import json
 import os
+import platform
 import re
 import textwrap
 import time
@@ -15,6 +16,7 @@ from PIL import Image
 
 from treadle.core.errors import ConfigError, missing_extra
 from treadle.runs.backlog import Entry
+from treadle.runs.environment import git_state
 from treadle.runs.experiment import flattened
 from treadle.runs.files import replacing
 from treadle.runs.logger import Logger, Start
@@ -147,7 +149,12 @@ class WandB(Logger):
         self._wandb: Any = wandb
 
     def _prepare(self) -> None:
-        self._wandb.setup()  # starts a local process, whose pipes a worker that is forked meanwhile would keep open
+        """Run here the programs that `wandb.init` would run on the other thread: W&B's own, git and uname."""
+        platform.processor()  # which keeps the answer
+        self._commit = None
+        defaults = self._wandb.setup().settings
+        if not (self._given_settings().get("disable_git") or defaults.disable_git):
+            self._commit = defaults.git_commit or (git_state() or {}).get("commit")
 
     def _open(self, start: Start) -> None:
         self._file = start.run_dir and start.run_dir.absolute() / "wandb-run.json"
@@ -169,11 +176,13 @@ class WandB(Logger):
         self._wandb_run.define_metric("*", step_metric="step")
 
     def _settings(self) -> Any:
-        given = self.init.get("settings") or {}
-        if not isinstance(given, dict):
-            given = given.model_dump(include=given.model_fields_set)
         # Capturing the console would make every print of the training thread go through W&B.
-        return {"console": "off", "finish_timeout": _WANDB_FINISH_SECONDS} | given
+        ours = {"console": "off", "finish_timeout": _WANDB_FINISH_SECONDS}
+        return ours | {"disable_git": True, "git_commit": self._commit} | self._given_settings()
+
+    def _given_settings(self) -> Any:
+        given = self.init.get("settings") or {}
+        return given if isinstance(given, dict) else given.model_dump(include=given.model_fields_set)
 
     def _write(self, entries: list[Entry]) -> None:
         self._note_sent()  # first, so that a kill cannot lead to anything being sent twice

@@ -29,7 +29,8 @@ class Logger:
     """Sends numbers, text and pictures to a tracker, each name at most once a step.
 
     Subclasses implement the last five methods. `_open`, `_write` and `_close` run on the tracker's thread, where they
-    must not draw from the global random generators, which training is using.
+    must not draw from the global random generators, which training is using. Nor may they run a program: a worker that
+    is forked at that moment keeps its pipes open, and the thread then waits until that worker ends.
     """
 
     def __init__(self) -> None:
