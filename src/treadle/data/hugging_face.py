@@ -5,19 +5,21 @@ library names differently is not found, and so not compared.
 """
 
 import contextlib
+import itertools
 import os
 import re
 from hashlib import blake2b
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ChainDataset
+from torch.utils.data import IterableDataset
 
 from treadle.data.fingerprint import fingerprint, spread
 from treadle.data.protocol import is_hugging_face, walk
 
 _SETTINGS = ("probabilities", "stopping_strategy", "buffer_size", "n", "num_times")  # that decide which rows come
 _SAMPLED_FILES, _SAMPLED_BYTES = 16, 4096
+_MOST_HELD = 4096  # items of one list or dict, to look among for streams
 
 
 def is_shuffled_stream(dataset: Any) -> bool:
@@ -45,9 +47,12 @@ def stream_fingerprint(dataset: Any) -> dict[str, str]:
 
 
 def _held_by(dataset: Any) -> list[Any]:
-    if isinstance(dataset, ChainDataset) and isinstance(dataset.datasets, list | tuple):
-        return list(dataset.datasets)
-    return [value for value in getattr(dataset, "__dict__", {}).values() if _parts(value)]
+    """The iterable datasets among the attributes, and in those that are lists or dicts, as a mixture's sources are."""
+    held: list[Any] = []
+    for value in getattr(dataset, "__dict__", {}).values():
+        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        held += itertools.islice(items, _MOST_HELD)
+    return [each for each in held if issubclass(type(each), IterableDataset) or _parts(each)]
 
 
 def _parts(dataset: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from torch.utils.data.graph_settings import apply_shuffle_settings
 
 from treadle.core.batch import pinned
-from treadle.core.errors import ConfigError, DataError, ResumeError, real_number, whole_number
+from treadle.core.errors import ConfigError, DataError, ResumeError, real_number, warn, whole_number
 from treadle.core.seeds import checked_seed, draw_seed, preserved_generators
 from treadle.data.fetching.fetcher import Batches, Fetcher, is_something
 from treadle.data.fetching.skips import SkipLog, Skipped
@@ -201,6 +201,8 @@ class Loader(Generic[T_co]):
         """The seed, and the position after the last batch that was taken. Prefetched batches do not count."""
         position = {"seed": self._seed, "epoch": self._epoch, "batch": self._batch}
         position |= self._pipeline.order.state_dict()
+        if self._batch:
+            position["batch_size"] = self._any_batch_size()
         reader_state = self._pipeline.reader.state_dict()
         return position if reader_state is None else position | {"data": reader_state}
 
@@ -212,6 +214,7 @@ class Loader(Generic[T_co]):
             if set(state["data"]).isdisjoint(self._pipeline.reader.state_dict() or ()):
                 raise ResumeError("this state_dict is of a Loader on another kind of dataset.")
             self._pipeline.reader.load_state_dict(state["data"])
+        self._warn_of_other_batch_size(state)
         self._pipeline = self._pipeline.keyed(self._pipeline.order.may_stay_keyed(state))
         self._seed, self._epoch, self._batch = state["seed"], state["epoch"], state["batch"]
         self._started = False
@@ -225,6 +228,22 @@ class Loader(Generic[T_co]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _any_batch_size(self) -> int | None:
+        """The batch size, also if it is a batch sampler's."""
+        size = getattr(self.batch_sampler, "batch_size", self.batch_size)
+        return size if type(size) is int else None
+
+    def _warn_of_other_batch_size(self, state: Mapping[str, Any]) -> None:
+        now = self._any_batch_size()
+        saved = state.get("batch_size", now)
+        if state["batch"] and saved != now and not self._pipeline.reader.keeps_position:
+            warn(
+                "inexact-resume",
+                f"this state_dict counts batches of {saved}, and the Loader's batch_size is {now}, so the rest of this "
+                "epoch repeats or misses examples. Keep the size until the epoch ends, or resume through fit, which "
+                "goes on at the next example.",
+            )
 
     def _next_epoch(self) -> Batches:
         """Start the next epoch now, and return its batches with their example counts."""

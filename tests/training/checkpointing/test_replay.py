@@ -171,6 +171,14 @@ def mixed(stream, weight):
     return datasets.interleave_datasets(parts, [weight, 1 - weight], seed=0)
 
 
+class Named(torch.utils.data.IterableDataset):
+    def __init__(self, **sources):
+        self.sources = sources
+
+    def __iter__(self):
+        return (row for source in self.sources.values() for row in source)
+
+
 def in_memory(first):
     import datasets
 
@@ -195,6 +203,8 @@ def generated(first):
         (lambda stream, file: stream(file).shuffle(seed=0), "a/train.jsonl", "b/train.jsonl"),
         (lambda stream, file: Listed(stream(file)), "a/train.jsonl", "b/train.jsonl"),
         (lambda stream, file: ChainDataset([stream(file)]), "a/train.jsonl", "b/train.jsonl"),
+        (lambda stream, file: Listed(Listed(stream(file))), "a/train.jsonl", "b/train.jsonl"),
+        (lambda stream, file: Named(web=stream(file)), "a/train.jsonl", "b/train.jsonl"),
         (lambda stream, step: stream(*["a/train.jsonl", "a/more.jsonl"][::step]), 1, -1),
         (lambda stream, rows: stream("a/train.jsonl").skip(rows), 1, 2),
         (lambda stream, first: in_memory(first), 0, 1),
@@ -243,10 +253,23 @@ class PassingOnState(Listed):
         self.examples.load_state_dict(state)
 
 
-def test_a_wrapper_that_saves_only_a_shuffled_streams_state_is_warned_of(stream):
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_wrapper_that_saves_only_a_shuffled_streams_state_is_warned_of(stream, is_nested):
     def wrapped():
-        return PassingOnState(stream("a/train.jsonl").shuffle(seed=0, buffer_size=8))
+        inner = PassingOnState(stream("a/train.jsonl").shuffle(seed=0, buffer_size=8))
+        return PassingOnState(inner) if is_nested else inner
 
     rows_seen(wrapped(), stop=3)
     with inexact("inexact-resume.*shuffle buffer"):
         rows_seen(wrapped())
+
+
+def test_a_loader_warns_of_a_state_that_counts_batches_of_another_size():
+    loader = Loader(range(32), 8)
+    batches = iter(loader)
+    next(batches)
+    Loader(range(32), 8).load_state_dict(loader.state_dict())
+    with inexact("counts batches of 8.*batch_size is 4"):
+        Loader(range(32), 4).load_state_dict(loader.state_dict())
+    list(batches)
+    Loader(range(32), 4).load_state_dict(loader.state_dict())  # between epochs, any size will do
