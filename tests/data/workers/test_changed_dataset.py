@@ -2,6 +2,7 @@
 
 import os
 import random
+import types
 
 import numpy as np
 import pytest
@@ -102,6 +103,7 @@ def set_item(key):
         ([Images()], lambda held: held[0].size, lambda dataset: setattr(dataset.held[0], "size", 1)),
         (lambda: 0, lambda held: held(), lambda dataset: setattr(dataset, "held", lambda: 1)),
         (with_class_setting(), lambda held: held.size, lambda dataset: setattr(type(dataset.held), "size", 1)),
+        (type(with_class_setting()), lambda held: held.size, lambda dataset: setattr(dataset.held, "size", 1)),
         ({"size": 0}, lambda held: held["size"], set_item("size")),
         (dict.fromkeys(range(999), 0), lambda held: held.get("new", 0), set_item("new")),
         ([0] * 50_000, lambda held: held[777], set_item(777)),
@@ -133,6 +135,26 @@ def test_a_change_to_one_of_the_loaders_functions_is_seen(make):
     with make(lambda _: size) as loader:
         for size in (8, 16):
             assert list(loader) == [size]
+
+
+class CFG:
+    size = 0
+
+
+config = types.ModuleType("config")
+config.size = config.unread = 0
+
+
+@pytest.mark.parametrize("holder", [CFG, config])
+def test_a_setting_in_a_class_or_a_module_is_followed(holder, monkeypatch, capsys):
+    with Loader([0], None, collate_fn=lambda _: CFG.size + config.size, **KEPT) as loader:
+        assert list(loader) == [0]
+        monkeypatch.setattr(config, "unread", 1)
+        assert list(loader) == [0]
+        assert not capsys.readouterr().err
+        monkeypatch.setattr(holder, "size", 8)
+        assert list(loader) == [8]
+    assert f"{holder.__name__}.size has changed" in capsys.readouterr().err
 
 
 SIZE, SETTINGS = 0, {"size": 0}

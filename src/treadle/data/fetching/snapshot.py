@@ -7,6 +7,7 @@ import enum
 import functools
 import itertools
 import numbers
+import sys
 import sysconfig
 import types
 from collections.abc import Iterator, Mapping
@@ -42,6 +43,9 @@ def snapshot(roots: Mapping[str, Any]) -> Snapshot:
         kind = type(value)
         if issubclass(kind, _SCALARS):
             found[name] = kind, value if value == value else "nan"
+            if issubclass(kind, type) and id(value) not in seen and _is_users(sys.modules.get(value.__module__)):
+                seen.add(id(value))  # a class that holds settings, as in `CFG.size`
+                waiting.extend((name + suffix, part) for suffix, part in dict(_defaults(value)).items())
         elif issubclass(kind, Tensor | np.ndarray):
             found[name] = kind, _checksum(value)
         elif issubclass(kind, GENERATORS + OPAQUE) or is_handle(value):
@@ -77,12 +81,25 @@ def warn_of_stale_workers(name: str, remedy: str) -> None:
     )
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
-    """The defaults in an object's classes, and then its own parts. Of a long dict, the first and the last entries."""
-    for base in reversed(type(value).__mro__):
+def _is_users(module: Any) -> bool:
+    """Whether this is a module, and neither a library's nor built into Python."""
+    if type(module) is not types.ModuleType:
+        return False
+    spec = module.__spec__
+    return spec is None or (spec.has_location and not str(spec.origin).startswith(_LIBRARIES))
+
+
+def _defaults(kind: type) -> Iterator[tuple[str, Any]]:
+    """The plain values in a class and its bases."""
+    for base in reversed(kind.__mro__):
         for name, default in vars(base).items():
             if not name.startswith("__") and issubclass(type(default), (*_SCALARS, *_COLLECTIONS, dict)):
                 yield f".{name}", default
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    """The defaults in an object's classes, and then its own parts. Of a long dict, the first and the last entries."""
+    yield from _defaults(type(value))
     if issubclass(type(value), dict):
         for entries in (dict.items(value), reversed(dict.items(value))):
             yield from ((f"[{key!r}]", item) for key, item in itertools.islice(entries, _MOST_PARTS))
@@ -94,15 +111,23 @@ def _globals_read_by(value: Any) -> Iterator[tuple[str, Any]]:
     methods = (each for base in type(value).__mro__ for name, each in vars(base).items() if name != "__init__")
     for function in (value, *methods):
         if type(function) is types.FunctionType and not function.__code__.co_filename.startswith(_LIBRARIES):
-            for name in _global_names(function.__code__):
+            for name, attribute in _global_names(function.__code__):
                 if name in function.__globals__:
-                    yield f"{function.__module__}.{name}", function.__globals__[name]
+                    found = function.__globals__[name]
+                    yield f"{function.__module__}.{name}", found
+                    if _is_users(found) and attribute in vars(found):  # as in `config.SIZE`
+                        yield f"{found.__name__}.{attribute}", vars(found)[attribute]
 
 
 @functools.lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> list[str]:
+def _global_names(code: types.CodeType) -> list[tuple[str, str | None]]:
+    """The name of each global variable that the code reads, and that of the attribute which it takes from it."""
     inner = [name for each in code.co_consts if type(each) is types.CodeType for name in _global_names(each)]
-    return [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"] + inner
+    return [
+        (each.argval, following.argval if following.opname in ("LOAD_ATTR", "LOAD_METHOD") else None)
+        for each, following in itertools.pairwise(dis.get_instructions(code))
+        if each.opname == "LOAD_GLOBAL"
+    ] + inner
 
 
 def _identity(value: Any) -> int | None:
