@@ -199,7 +199,7 @@ class Loader(Generic[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The seed, and the position after the last batch that was taken. Prefetched batches do not count."""
-        position = {"seed": self._seed, "epoch": self._epoch, "batch": self._batch}
+        position: dict[str, Any] = {"seed": self._seed, "epoch": self._epoch, "batch": self._batch}
         position |= self._pipeline.order.state_dict()
         if self._batch:
             position["batch_size"] = self._any_batch_size()
