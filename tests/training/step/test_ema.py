@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import treadle
 from tests.helpers import Hooks, Weight, assert_close, assert_equal, finished, noisy_job, ones, stop_at, trainer_for
@@ -99,3 +100,43 @@ def test_a_callback_sees_the_live_buffers_again_after_the_average():
 
     with_samples = finished(noisy_job(trainer={"callbacks": [Hooks(on_step=sample)]}))
     assert_equal(with_samples["history"], finished(noisy_job())["history"])
+
+
+def with_batch_norm():
+    treadle.seed(0)
+    return nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
+
+
+def test_evaluating_inside_averaged_keeps_the_average():
+    trainer, data = trainer_for(model := with_batch_norm(), nn.MSELoss(), lr=0.1, ema=0.7), batches()
+    [loss] = trainer.fit(data, data, epochs=1, best=None)["valid_loss"]
+    last = copy.deepcopy(model.state_dict())
+    with trainer.averaged():
+        assert trainer.evaluate(data)["loss"] == loss
+    assert_equal(model.state_dict(), last)
+    assert trainer.evaluate(data)["loss"] == loss
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_is_averaged_as_the_plain_one():
+    plain, scripted, data = with_batch_norm(), torch.jit.script(with_batch_norm()), batches()
+    for model in (plain, scripted):
+        trainer_for(model, nn.MSELoss(), lr=0.1, ema=0.7).fit(data, data, epochs=1)
+    assert_close(dict(scripted.state_dict()), dict(plain.state_dict()))
+
+
+def test_the_average_is_as_pruned_as_the_model():
+    def prune_more(trainer, record):
+        if record["step"] == 4:
+            prune.l1_unstructured(layer, "weight", 2)
+
+    layer = prune.l1_unstructured(nn.Linear(3, 2), "weight", 1)
+    trainer = trainer_for(layer, nn.MSELoss(), lr=0.1, ema=0.7, callbacks=[Hooks(on_step=prune_more)])
+    trainer.fit(batches(), batches(), epochs=1)
+    assert sorted(layer.weight_mask.flatten().tolist()) == [0, 0, 0, 1, 1, 1]
+
+
+def test_a_callback_may_clear_a_buffer_before_a_validation():
+    clear = Hooks(on_step=lambda trainer, _: setattr(trainer.model, "made_later", None))
+    history = trainer_for(OddBuffers(), ema=0.5, callbacks=[clear]).fit(ones(2), ones(1), epochs=1, best=None)
+    assert history["step"] == [2]

@@ -71,6 +71,7 @@ class WeightAverage:
         self._buffer_places: dict[str, tuple[nn.Module, str]] | None = None
         self._buffers: dict[str, Tensor] = {}
         self._versions_at_finish: list[int] | None = None
+        self._is_applied = False
 
     def start(self) -> None:
         """Begin, or carry on from an earlier fit if the weights are as that left them."""
@@ -110,13 +111,18 @@ class WeightAverage:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """A context in which the model has the averaged weights."""
+        if self._is_applied:
+            yield
+            return
         if self._weights_were_replaced():
             self.reset()
         reshard(self.model)
         own = self._swap_in(dict(self._parameters), dict(self._buffers))
+        self._is_applied = True
         try:
             yield
         finally:
+            self._is_applied = False
             reshard(self.model)
             self._swap_in(*own, keeps_old=False)
             if self.is_finished:
@@ -172,14 +178,15 @@ class WeightAverage:
         # Layers that merge weights in eval mode, as some LoRA layers do, must be given theirs unmerged.
         is_training = unwrapped(self.model).training
         with contextlib.nullcontext() if is_training else in_training_mode(self.model):
-            live = {name: getattr(*(self._buffer_places or {})[name]) for name in buffers}
+            places = {name: place for name, place in (self._buffer_places or {}).items() if name in buffers}
+            live = {name: buffer for name, place in places.items() if (buffer := getattr(*place, None)) is not None}
             old_parameters = {parameter: parameter.detach().clone() for parameter in parameters if keeps_old}
             old_buffers = {name: buffer.clone() for name, buffer in live.items() if keeps_old}
             for parameter, value in parameters.items():
                 parameter.copy_(value)
-            for name, value in buffers.items():
-                if live[name].shape == value.shape and 0 not in live[name].stride():  # an expanded one is a constant
-                    live[name].copy_(value)
+            for name, buffer in live.items():
+                if buffer.shape == buffers[name].shape and 0 not in buffer.stride():  # an expanded one is a constant
+                    buffer.copy_(buffers[name])
         return old_parameters, old_buffers
 
     def _named_parameters(self) -> dict[str, Tensor]:
@@ -190,8 +197,8 @@ class WeightAverage:
         return {
             bare_name(self.model, f"{path}.{name}".lstrip(".")): (module, name)
             for path, module in self.model.named_modules()
-            for name in torch_compat.buffers_of(module)
-            if name not in torch_compat.unsaved_buffer_names(module)
+            for name, _ in torch_compat.buffers_of(module).items()  # a scripted module's cannot be iterated
+            if name not in torch_compat.unsaved_buffer_names(module) and not _is_pruning_mask(module, name)
         }
 
     def _versions(self) -> list[int]:
@@ -199,6 +206,11 @@ class WeightAverage:
 
     def _weights_were_replaced(self) -> bool:
         return self._versions_at_finish not in (None, self._versions())
+
+
+def _is_pruning_mask(module: nn.Module, name: str) -> bool:
+    """An average of such masks would bring back what has been pruned since."""
+    return name.endswith("_mask") and hasattr(module, f"{name.removesuffix('_mask')}_orig")
 
 
 def _can_average(buffer: Tensor | None) -> bool:
