@@ -134,3 +134,10 @@ def test_a_teacher_that_the_step_updates_is_put_back(tool):
     teacher = nn.InstanceNorm1d(1, track_running_stats=True)
     tool(job(step=lambda model, batch: nn.functional.cross_entropy(model(teacher(batch[0][:, None])[:, 0]), batch[1])))
     assert teacher.running_mean == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_traced_model_can_be_checked_and_then_trained():
+    traced = job(torch.jit.trace(mlp(), points(2)[0]))
+    assert treadle.check(traced).findings == []
+    assert traced.fit()["train_loss"]

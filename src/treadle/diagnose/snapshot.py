@@ -31,7 +31,7 @@ class Snapshot:
 
     def restore(self) -> None:
         for part, kind, attributes in self._modules:
-            part.__class__ = kind
+            object.__setattr__(part, "__class__", kind)  # a traced module would pass it on to the one inside
             _refill(vars(part), attributes)
         for container, content in self._containers:
             _refill(container, content)
