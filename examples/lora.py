@@ -47,7 +47,7 @@ def build(
     valid = treadle.Loader(valid_set, batch_size, collate_fn=pad)
 
     model = AutoModelForCausalLM.from_pretrained(name)
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()  # gradient_checkpointing_enable in older transformers
     config = LoraConfig(
         task_type="CAUSAL_LM", r=lora_rank, lora_alpha=2 * lora_rank, lora_dropout=0.05, target_modules="all-linear"
     )
