@@ -165,6 +165,12 @@ def test_a_schedule_that_would_not_follow_timms_is_refused(settings, per_unit, r
         per_unit(Parts(**settings).scheduler)
 
 
+def test_a_second_order_optimizer_is_refused():
+    model = nn.Linear(2, 2)
+    with pytest.raises(treadle.ConfigError, match="create_graph"):
+        treadle.Trainer(model, create_optimizer_v2(model, "adahessian"), F.cross_entropy)
+
+
 def fashion_mnist(part, size):
     images, labels = (
         read_idx(DEBIAN_FOLDER, f"{part}-{name}")[:size] for name in ("images-idx3-ubyte", "labels-idx1-ubyte")

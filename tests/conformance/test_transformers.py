@@ -59,7 +59,7 @@ def model_and_texts(lora):
     treadle.seed(0)
     model = pretrained_llama()
     if lora:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
         config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_dropout=0.1, target_modules="all-linear")
         model = peft.get_peft_model(model, config)
     return model, texts(TEXTS), texts(5)

@@ -23,6 +23,11 @@ def check_optimizer(optimizer: object, modules: Collection[nn.Module], precision
             f"optimizer must be a torch optimizer, as in torch.optim.AdamW(model.parameters()), but is "
             f"{optimizer!r}. Check the order of the arguments."
         )
+    if getattr(optimizer, "is_second_order", False):
+        raise ConfigError(
+            f"optimizer: {type(optimizer).__name__} differentiates the gradients, and Treadle's backward pass keeps "
+            "no graph of them. Use an optimizer that does not need backward(create_graph=True)."
+        )
     parameters = parameters_of(optimizer)
     _refuse_unsharded(optimizer, modules)
     if len(_foreign_parameters(optimizer, modules)) == len(parameters):
