@@ -71,6 +71,7 @@ PLAIN, SHIFTED = "(batch['labels'] != -100).sum()", "(batch['labels'][..., 1:] !
         (causal, SHIFTED),
         (causal_by_padding, SHIFTED),
         (functools.partial(masked, label_smoothing=0.1), PLAIN),
+        (lambda model, batch: masked(model, batch) + 0.3 * masked(model, batch, label_smoothing=0.5), PLAIN),
         (lambda model, batch: masked(model, batch, reduction="sum") / tokens(batch), PLAIN),
         (lambda model, batch: masked(model, batch, reduction="none").sum() / tokens(batch), PLAIN),
     ],
@@ -100,6 +101,13 @@ def test_the_line_that_the_warning_gives_makes_the_update_of_one_batch(step, cou
 )
 def test_a_loss_that_is_a_mean_over_examples_gets_no_warning(step):
     assert warned([texts(6, 6), texts(3, 3), texts(6, 2), texts(2, 3)][::-1], step=step) == []
+
+
+def test_a_cross_entropy_for_each_of_some_equally_long_texts_gets_no_warning():
+    def step(model, batch):
+        return sum(masked(model, {key: batch[key][[row]] for key in batch}) for row in (0, 1)) / 2
+
+    assert warned([texts(6, 6), texts(3, 3)], step=step) == []
 
 
 def test_equal_padding_and_single_batches_are_weighted_rightly():

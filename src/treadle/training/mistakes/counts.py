@@ -84,13 +84,23 @@ class CountWatcher:
         )
 
 
-@torch.no_grad()
 def _token_mean(loss: Tensor, batch: Batch) -> TokenMean | None:
-    """None unless the loss has one cross-entropy, over tokens, in which every target has the same weight."""
-    paths = list(_paths_to_cross_entropy(loss.grad_fn, _MOST_DEPTH))
-    if len(paths) != 1 or type(loss) is not Tensor or loss.is_meta:
+    """None unless the loss has one cross-entropy over tokens, or several over the same labels, as extra heads give."""
+    if type(loss) is not Tensor or loss.is_meta:
         return None
-    *arithmetic, (node, _) = paths[0]
+    means = [_mean_along(path, loss, batch) for path in _paths_to_cross_entropy(loss.grad_fn, _MOST_DEPTH)]
+    if not means or (first := means[0]) is None:
+        return None
+    # With no expression for their count, several may be the batch's examples, each scored by itself.
+    is_counted = bool(first.counts) or not first.tokens
+    are_alike = all(is_counted and mean and mean.tokens == first.tokens for mean in means[1:])
+    return first if are_alike else None
+
+
+@torch.no_grad()
+def _mean_along(path: list[tuple[Any, int]], loss: Tensor, batch: Batch) -> TokenMean | None:
+    """None unless the cross-entropy that ends `path` is over tokens, and gives every target the same weight."""
+    *arithmetic, (node, _) = path
     if (saved := torch_compat.saved_by_nll_loss(node)) is None:
         return None
     targets, ignored, is_mean = saved
