@@ -30,7 +30,6 @@ from tests.helpers import (
     trainer_for,
 )
 from treadle import ConfigError, Loader
-from treadle.cli.main import main
 from treadle.data import Arrays
 
 
@@ -270,6 +269,9 @@ def build(epochs: int = 1, micro_batch: int | Literal["auto"] | None = None):
 
 
 def test_a_recipes_setting_may_change_on_resuming(monkeypatch):
+    pytest.importorskip("tyro")  # the command needs it, and `make test-gpu` does not
+    from treadle.cli.main import main
+
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("splitting.py").write_text(RECIPE)
     for flags in ("", "--epochs 2 --micro-batch 4", "--epochs 3 --micro-batch auto"):
@@ -313,6 +315,13 @@ class Own:
 
     def to(self, device):
         return Own(self.x.to(device))
+
+
+class Slotted:
+    __slots__ = ("x",)
+
+    def __init__(self, x):
+        self.x = x
 
 
 def ragged(x):
@@ -359,6 +368,7 @@ def test_batches_of_any_structure_are_split(device, structure, examples, most, p
     [
         ({"x": torch.ones(4), "edges": torch.ones(2, 7)}, r"batch\['edges'\] has 2 rows in its shape \(2, 7\)"),
         ({"x": torch.ones(4), "names": ["a", "b"]}, r"batch\['names'\] has 2 items"),
+        ((torch.ones(4), Slotted(torch.ones(4))), r"batch\[1\] is a Slotted, which keeps its tensors in __slots__"),
         ({"scale": 2}, "nothing in it has one row for each example"),
     ],
 )

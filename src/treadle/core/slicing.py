@@ -81,6 +81,9 @@ class _Slicer:
             clone = copy.copy(value)
             vars(clone).update(self._of_fields(attributes, name))
             return clone
+        slots = [slot for base in kind.__mro__ for slot in getattr(base, "__slots__", ())]
+        if any(isinstance(getattr(value, slot, None), Tensor | np.ndarray) for slot in slots):
+            raise CannotSlice(f"{name} is a {kind.__name__}, which keeps its tensors in __slots__. Make it a dataclass")
         if hasattr(kind, "__len__") or hasattr(kind, "to"):
             raise CannotSlice(f"{name} is a {kind.__name__}, which takes no slice and shows no tensors")
         return value
