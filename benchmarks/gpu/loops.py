@@ -121,6 +121,7 @@ def hand_made_graph(run):
 def with_lightning(run):
     """Like Treadle here, it shows no progress and writes no files."""
     import lightning
+    from lightning.pytorch.plugins.environments import LightningEnvironment
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -140,8 +141,10 @@ def with_lightning(run):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     precision = "bf16-mixed" if run.job.precision == "bf16" else "32-true"
+    # Left to find its environment, it starts MPI wherever mpi4py is installed, and a failure of that ends the process.
+    alone = {"accelerator": run.device.type, "devices": 1, "plugins": [LightningEnvironment()]}
     with warnings.catch_warnings(action="ignore"):
-        trainer = lightning.Trainer(accelerator=run.device.type, devices=1, precision=precision, max_epochs=-1, **quiet)
+        trainer = lightning.Trainer(precision=precision, max_epochs=-1, **alone, **quiet)
         trainer.fit(Module(), data_loader(run))
 
 
