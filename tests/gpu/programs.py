@@ -24,7 +24,7 @@ DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device(
 BAD_STEP = 12
 
 
-def fit_labels(run_dir, *, spoils=False, cuda_graphs=False):
+def fit_labels(run_dir, *, spoils=False, cuda_graphs=False, data_on=DEVICE):
     """20 steps, saved after every fifth. With `spoils`, the labels go out of range."""
 
     def step(model, batch):
@@ -36,12 +36,12 @@ def fit_labels(run_dir, *, spoils=False, cuda_graphs=False):
 
     offset = torch.zeros((), dtype=torch.int64, device=DEVICE)
     trainer = job(mlp, DEVICE, step=step, callbacks=[Hooks(on_step=spoil)], cuda_graphs=cuda_graphs).trainer
-    batches = [(torch.randn(16, 16).to(DEVICE), torch.randint(4, (16,)).to(DEVICE)) for _ in range(20)]
+    batches = [(torch.randn(16, 16).to(data_on), torch.randint(4, (16,)).to(data_on)) for _ in range(20)]
     trainer.fit(batches, epochs=1, run_dir=run_dir, save_every=5)
 
 
 def label_out_of_range(mode):
-    fit_labels("run", spoils=True, cuda_graphs=mode == "graphs")
+    fit_labels("run", spoils=True, cuda_graphs=mode == "graphs", data_on="cpu" if mode == "host" else DEVICE)
 
 
 def failed_capture():

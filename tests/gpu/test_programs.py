@@ -1,4 +1,5 @@
 import re
+import signal
 import sys
 
 import pytest
@@ -12,14 +13,16 @@ def run(*arguments):
     return ended(started([sys.executable, "-m", "tests.gpu.programs", *arguments]))
 
 
-@pytest.mark.parametrize("mode", ["eager", pytest.param("graphs", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("mode", ["eager", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("graphs", "host"))])
 def test_a_label_out_of_range_is_explained_and_leaves_the_last_checkpoint_whole(device, mode):
     status, _, errors = run("label_out_of_range", mode)
     assert status != 0
     if device.type == "cuda":
         said = re.search(r"at or shortly before step (\d+)\. The likely cause is an index out of range", errors)
-        assert said, errors[-5000:]
-        assert BAD_STEP <= int(said[1]) <= 16  # the save after step 15 waits for the device
+        if said:
+            assert BAD_STEP <= int(said[1]) <= 16  # the save after step 15 waits for the device
+        else:  # torch aborts if it meets the fault while freeing a batch that the side stream has copied
+            assert (mode, status, "device-side assert" in errors) == ("host", -signal.SIGABRT, True), errors[-5000:]
     else:
         assert "out of bounds" in errors
     assert on_disk("run")["position"]["step"] == 10
