@@ -257,6 +257,7 @@ waiting = Hooks(on_step=lambda *_: print(flush=True) or sys.stdin.read())
 noisy_job(trainer={{"callbacks": [treadle.{tracker}, waiting]}}).fit(run_dir="run")
 """
     environment = os.environ | {"WANDB_MODE": "online", "WANDB_BASE_URL": server.uri, "WANDB_API_KEY": "0" * 40}
+    environment.pop("WANDB_SERVICE", None)  # the address of W&B's process for the offline tests
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
     environment["MLFLOW_HTTP_REQUEST_TIMEOUT"] = "3600"
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)

@@ -42,6 +42,12 @@ def test_weights_of_another_shape_are_refused_and_a_lazy_layer_takes_any():
     assert_equal(treadle.load_weights(nn.LazyLinear(3), "run").state_dict(), model.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_weights_load_into_a_scripted_model():
+    trainer_for(model := tied()).fit([torch.randn(4, 2)], epochs=1, run_dir="run")
+    assert_equal(treadle.load_weights(torch.jit.script(tied()), "run").state_dict(), model.state_dict())
+
+
 def test_best_or_last():
     trainer_for(Weight()).fit(ones(1), [-torch.ones(1)], epochs=3, run_dir="run")
     assert [treadle.load_weights(Weight(), "run", which).w for which in (None, "best", "last")] == [-1, -1, -3]

@@ -74,7 +74,11 @@ def _mismatches(model: nn.Module, weights: dict[str, Any]) -> list[str]:
         if saved != wanted:
             problems.append(f'its "{name}" is {saved}, not {wanted}')
     # A buffer that is still None is missing from the state_dict, but can be loaded.
-    buffers = {f"{path}.{name}".lstrip(".") for path, part in model.named_modules() for name in buffers_of(part)}
+    buffers = {
+        f"{path}.{name}".lstrip(".")
+        for path, part in model.named_modules()
+        for name, _ in buffers_of(part).items()  # a scripted module's cannot be iterated
+    }
     return problems + [f'this model has no "{name}"' for name in weights if name not in live and name not in buffers]
 
 
