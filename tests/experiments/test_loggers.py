@@ -241,10 +241,14 @@ def test_a_run_trains_saves_and_ends_while_its_server_hangs(server, monkeypatch,
     assert checkpoints("run")[-1].name == "step-00000009.pt"
 
 
+# W&B's own process waits for as long as the server hangs, and ends soon after that.
+PATIENT = {"init_timeout": 3600, "x_graphql_timeout_seconds": 3600, "x_graphql_retry_max": 1, "finish_timeout": 1}
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGTERM")
 @pytest.mark.parametrize(
-    "tracker", ["MLflow(tracking_uri=uri)", "WandB('tests', settings={'init_timeout': 3600, 'finish_timeout': 1})"]
+    "tracker", ["MLflow(tracking_uri=uri)", f"WandB('tests', settings={PATIENT})"], ids=["MLflow", "WandB"]
 )
 def test_a_signalled_process_saves_and_exits_while_its_server_hangs(server, tracker):
     script = f"""
@@ -260,15 +264,19 @@ noisy_job(trainer={{"callbacks": [treadle.{tracker}, waiting]}}).fit(run_dir="ru
     environment.pop("WANDB_SERVICE", None)  # the address of W&B's process for the offline tests
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
     environment["MLFLOW_HTTP_REQUEST_TIMEOUT"] = "3600"
-    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    process = subprocess.Popen([sys.executable, "-c", script, server.uri], env=environment, text=True, **pipes)
+    with open("errors", "wb") as file:  # not a pipe, which W&B's process would keep open
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": file}
+        process = subprocess.Popen([sys.executable, "-c", script, server.uri], env=environment, **streams)
     try:
         process.stdout.readline()
         assert server.asked.acquire(timeout=300)
         process.send_signal(signal.SIGTERM)
-        errors = process.communicate(timeout=120)[1]
+        process.stdin.close()
+        process.wait(timeout=300)
     finally:
         process.kill()
+        process.stdout.close()
+    errors = Path("errors").read_text("utf-8")
     assert process.returncode == 128 + signal.SIGTERM, errors
     assert errors.count("[logger-failed]") == 1
     assert checkpoints("run")[-1].name == "step-00000001.pt"

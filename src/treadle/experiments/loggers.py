@@ -1,5 +1,6 @@
 """Callbacks that send a run's log to a tracker. One that fails gives a warning, and the run goes on."""
 
+import atexit
 import inspect
 import io
 import json
@@ -7,6 +8,7 @@ import os
 import platform
 import re
 import textwrap
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -147,6 +149,18 @@ class WandB(Logger):
         self.project = project
         self.init = init
         self._wandb: Any = wandb
+
+    def wait(self, deadline: float) -> None:
+        super().wait(deadline)
+        if self._thread is not None and self._thread.is_alive():
+            atexit.register(self._bound_the_exit)  # which runs before W&B's own, as it is registered later
+
+    def _bound_the_exit(self) -> None:
+        """At exit W&B waits for its process, which ignores `finish_timeout` while `wandb.init` awaits the server."""
+        if not self._first_try.is_set():
+            teardown = threading.Thread(target=self._wandb.teardown, daemon=True)
+            teardown.start()
+            teardown.join(self._settings()["finish_timeout"] or None)
 
     def _prepare(self) -> None:
         """Run here the programs that `wandb.init` would run on the other thread: W&B's own, git and uname."""

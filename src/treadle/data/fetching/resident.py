@@ -70,10 +70,11 @@ class ResidentData:
             return
         order = torch.from_numpy(np.concatenate(list(listed.values())))
         copies = {device: upload(order, device) for device in self._devices}
-        stop = 0
+        start = 0
         for number, rows in listed.items():
-            start, stop = stop, stop + len(rows)
-            yield number, UploadedRows(self, rows, {device: copy[start:stop] for device, copy in copies.items()})
+            on_devices = {device: copy.narrow(0, start, len(rows)) for device, copy in copies.items()}
+            yield number, UploadedRows(self, rows, on_devices)
+            start += len(rows)
 
 
 @dataclass(slots=True)
