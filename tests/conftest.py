@@ -20,13 +20,13 @@ def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
         gc.collect()
 
 
-@pytest.hookimpl(tryfirst=True)  # before -m selects by the marks
 @pytest.fixture
 def ema_without_buffers(monkeypatch):
     """The first release averaged no buffers. With this, a new run differs from one of that release in nothing."""
     monkeypatch.setattr("treadle.training.step.ema._can_average", lambda buffer: False)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects by the marks
 def pytest_collection_modifyitems(items):
     _mark_slow_start_methods(items)
     items.sort(key=lambda item: item.path.name != "test_examples.py")  # the longest first, so that no core ends idle

@@ -67,6 +67,7 @@ def test_the_first_difference_is_named_with_its_cause(fault, exact, step, what, 
     assert first["cause"].endswith(cause)
 
 
+@pytest.mark.slow
 def test_a_sound_function_without_a_file_is_exact(capsys):
     exec(RECIPE, names := {"__name__": "a_notebook"})
     report = treadle.verify(names["build"], steps=7)

@@ -11,7 +11,7 @@ from tests.distributed.launching import torchrun
 from tests.distributed.scenarios import fitted, job
 from tests.helpers import Augmented, assert_close, assert_equal, checkpoints, stop_at, trainer_for
 
-pytestmark = pytest.mark.xdist_group("two ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two ranks")]
 
 NAMES = ["equivalence", "resuming", "elastic", "evaluation", "uneven", "buffers", "troubles", "printing", "sharding"]
 NAMES += ["phases", "updates", "micro_batches", "late_checks", "resident", "changed_shards"]

@@ -96,6 +96,7 @@ def test_runs_are_ordinary_a_failure_is_reported_and_only_what_is_missing_runs_a
         sys.modules.pop(name, None)
 
 
+@pytest.mark.slow
 def test_without_validation_the_score_is_the_last_epochs_and_longer_runs_do_not_count():
     def build(scale=1, epochs=1):
         return treadle.Job(

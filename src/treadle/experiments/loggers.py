@@ -150,10 +150,8 @@ class WandB(Logger):
         self.init = init
         self._wandb: Any = wandb
 
-    def wait(self, deadline: float) -> None:
-        super().wait(deadline)
-        if self._thread is not None and self._thread.is_alive():
-            atexit.register(self._bound_the_exit)  # which runs before W&B's own, as it is registered later
+    def _abandon(self) -> None:
+        atexit.register(self._bound_the_exit)  # which runs before W&B's own, as it is registered later
 
     def _bound_the_exit(self) -> None:
         """At exit W&B waits for its process, which ignores `finish_timeout` while `wandb.init` awaits the server."""

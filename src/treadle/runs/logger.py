@@ -28,7 +28,7 @@ class Start(NamedTuple):
 class Logger:
     """Sends numbers, text and pictures to a tracker, each name at most once a step.
 
-    Subclasses implement the last five methods. `_open`, `_write` and `_close` run on the tracker's thread, where they
+    Subclasses implement the last six methods. `_open`, `_write` and `_close` run on the tracker's thread, where they
     must not draw from the global random generators, which training is using. Nor may they run a program: a worker that
     is forked at that moment keeps its pipes open, and the thread then waits until that worker ends.
     """
@@ -78,6 +78,7 @@ class Logger:
             self._thread.join(max(deadline - time.monotonic(), 0))
             if self._thread.is_alive():
                 self._note(f"had not taken the whole log {_WAIT_SECONDS:.0f} seconds after the run ended")
+                self._abandon()
         self._warn_once()
 
     def _wait_until_open(self) -> None:
@@ -145,6 +146,9 @@ class Logger:
 
     def _prepare(self) -> None:
         """Do, on the training thread, what needs no server and must not overlap with the forking of workers."""
+
+    def _abandon(self) -> None:
+        """Called when the run ends while the tracker's thread is still busy."""
 
     def _open(self, start: Start) -> None:
         raise NotImplementedError

@@ -96,6 +96,7 @@ def test_a_program_ends_with_its_workers_in_the_middle_of_a_pass():
 
 
 @pytest.mark.parametrize("method", [method for method in METHODS if method != "fork"])
+@pytest.mark.slow
 class TestWithoutFork:
     def test_what_cannot_be_pickled_is_named(self, method):
         dataset = Faulty({"steps": [len, threading.Lock()]})

@@ -224,6 +224,12 @@ class Counting(nn.Module):
         return x * min(self.calls / 10, 1)
 
 
+def test_a_draw_that_the_step_never_reaches_does_not_stop_graphs(counts):
+    layer = Apply(lambda x: x if len(x) else x * np.random.rand() * random.randint(0, 1))
+    assert_as_eager(functools.partial(job, model=lambda: network(layer)))
+    assert counts.replays > 2
+
+
 def private_draws():
     generator = np.random.default_rng(0)
     return Apply(lambda x: x * 2 if generator.random() < 0.1 else x)

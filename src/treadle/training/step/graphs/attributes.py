@@ -23,6 +23,8 @@ _MOST_ITEMS = 1000  # of a longer list, set or dict, only the length is watched
 _LIBRARIES = ("torch", "treadle", "logging")  # their functions are not looked into, nor all of their objects
 _PLAIN = (int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+# These are seeded anew for each batch, so a change says nothing. A draw from them is noticed while the step is traced.
+_GLOBAL_GENERATORS = (random.seed.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 
 
 class Attributes:
@@ -94,7 +96,8 @@ class Attributes:
         elif isinstance(value, torch.Generator):
             self._watch(name, lambda: value.get_state().numpy().tobytes())
         elif isinstance(value, _GENERATORS):
-            self._watch(name, lambda: pickle.dumps(value))
+            if value not in _GLOBAL_GENERATORS:
+                self._watch(name, lambda: pickle.dumps(value))
         elif isinstance(value, dict | list | set | tuple | deque):
             self._add_container(name, value, depth)
         elif isinstance(value, types.MethodType):
