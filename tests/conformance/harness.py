@@ -57,6 +57,13 @@ def weights_of(model):
     return copy.deepcopy(dict(model.state_dict()))
 
 
+def assert_trains_to(job, model, optimizer):
+    """Fit `job`, which must end with the weights and the optimizer state that a plain loop has left in these."""
+    job.fit()
+    assert_equal(weights_of(job.trainer.model), weights_of(model))
+    assert_equal(job.trainer.optimizer.state_dict(), optimizer.state_dict())
+
+
 def two_classes(size):
     inputs = torch.randn(size, 6)
     return torch.utils.data.TensorDataset(inputs, (inputs[:, 0] > inputs[:, 1]).long())

@@ -8,9 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import treadle
-from tests.conformance.harness import QUIET, epoch_of, plain_step, promises, shuffled, weights_of
+from tests.conformance.harness import QUIET, assert_trains_to, epoch_of, plain_step, promises, shuffled
 from tests.conformance.test_losses import CLASSES, MODULES, loss_of
-from tests.helpers import assert_equal
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*NLLLoss2d")
 
@@ -116,10 +115,7 @@ def test_a_loss_equals_a_plain_loop(name):
         for batch in epoch_of(parts.train, epoch):
             plain_step(parts.optimizer, parts.step(parts.model, batch))
 
-    ours = job(name=name)
-    ours.fit()
-    assert_equal(weights_of(ours.trainer.model), weights_of(parts.model))
-    assert_equal(ours.trainer.optimizer.state_dict(), parts.optimizer.state_dict())
+    assert_trains_to(job(name=name), parts.model, parts.optimizer)
 
 
 @promises

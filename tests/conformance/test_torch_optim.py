@@ -10,7 +10,16 @@ from torch.nn import functional as F
 from torch.optim import lr_scheduler, swa_utils
 
 import treadle
-from tests.conformance.harness import QUIET, epoch_of, plain_step, promises, shuffled, two_classes, weights_of
+from tests.conformance.harness import (
+    QUIET,
+    assert_trains_to,
+    epoch_of,
+    plain_step,
+    promises,
+    shuffled,
+    two_classes,
+    weights_of,
+)
 from tests.helpers import assert_equal
 
 EPOCHS, BATCHES, LR = 4, 3, 0.1
@@ -81,10 +90,7 @@ def test_an_optimizer_equals_a_plain_loop(kind):
         for batch in epoch_of(parts.train, epoch):
             parts.optimizer.step(partial(closure, batch, torch.get_rng_state()))
 
-    ours = with_optimizer(kind).job([])
-    ours.fit()
-    assert_equal(weights_of(ours.trainer.model), weights_of(parts.model))
-    assert_equal(ours.trainer.optimizer.state_dict(), parts.optimizer.state_dict())
+    assert_trains_to(with_optimizer(kind).job([]), parts.model, parts.optimizer)
 
 
 @promises

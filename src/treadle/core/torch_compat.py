@@ -60,6 +60,15 @@ def buffers_of(module: nn.Module) -> Mapping[str, Tensor | None]:
     return module._buffers
 
 
+def buffer_places(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """The module and attribute of each buffer in a model, by its full name, also of those that are None."""
+    return {
+        f"{path}.{name}".lstrip("."): (module, name)
+        for path, module in model.named_modules()
+        for name, _ in buffers_of(module).items()  # a scripted module's cannot be iterated
+    }
+
+
 def unsaved_buffer_names(module: nn.Module) -> set[str]:
     """The names of a module's own buffers that were registered with `persistent=False`."""
     return module._non_persistent_buffers_set

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from treadle.core.errors import CheckpointError, ConfigError, missing_extra, one_of, warn
 from treadle.core.modules import bare_name, bare_state, in_training_mode
 from treadle.core.tensors import tied_key
-from treadle.core.torch_compat import buffers_of
+from treadle.core.torch_compat import buffer_places
 from treadle.runs.checkpoint import DamagedFile, read_checkpoint
 from treadle.runs.directory import RunDirectory
 from treadle.runs.files import replacing
@@ -74,11 +74,7 @@ def _mismatches(model: nn.Module, weights: dict[str, Any]) -> list[str]:
         if saved != wanted:
             problems.append(f'its "{name}" is {saved}, not {wanted}')
     # A buffer that is still None is missing from the state_dict, but can be loaded.
-    buffers = {
-        f"{path}.{name}".lstrip(".")
-        for path, part in model.named_modules()
-        for name, _ in buffers_of(part).items()  # a scripted module's cannot be iterated
-    }
+    buffers = buffer_places(model)
     return problems + [f'this model has no "{name}"' for name in weights if name not in live and name not in buffers]
 
 

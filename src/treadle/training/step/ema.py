@@ -195,9 +195,8 @@ class WeightAverage:
     def _saved_buffers(self) -> dict[str, tuple[nn.Module, str]]:
         """The module and attribute of each buffer that a `state_dict` has or may come to have, by its name there."""
         return {
-            bare_name(self.model, f"{path}.{name}".lstrip(".")): (module, name)
-            for path, module in self.model.named_modules()
-            for name, _ in torch_compat.buffers_of(module).items()  # a scripted module's cannot be iterated
+            bare_name(self.model, path): (module, name)
+            for path, (module, name) in torch_compat.buffer_places(self.model).items()
             if name not in torch_compat.unsaved_buffer_names(module) and not _is_pruning_mask(module, name)
         }
 

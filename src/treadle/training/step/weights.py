@@ -33,10 +33,10 @@ def copy_to_cpu(state: dict[str, Any]) -> dict[str, Any]:
 
 def load_bare_state(model: nn.Module, state: Mapping[str, Any]) -> None:
     """Load what `bare_state` gave, strictly, whether or not either model is compiled, wrapped in DDP or sharded."""
-    for path, part in model.named_modules():  # a buffer that starts as None may have been filled since
-        for name in [name for name, buffer in torch_compat.buffers_of(part).items() if buffer is None]:
-            if (saved := state.get(bare_name(model, f"{path}.{name}".lstrip(".")))) is not None:
-                setattr(part, name, saved.to(device_of(model), copy=True))
+    for path, (part, name) in torch_compat.buffer_places(model).items():
+        # A buffer that starts as None may have been filled since.
+        if torch_compat.buffers_of(part)[name] is None and (saved := state.get(bare_name(model, path))) is not None:
+            setattr(part, name, saved.to(device_of(model), copy=True))
     live = model.state_dict()
     names = {bare_name(model, name): name for name in live}
     renamed: Any = OrderedDict((names.get(name, name), value) for name, value in state.items())

@@ -152,8 +152,9 @@ class Attributes:
         for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it has no value yet
                 self._add(variable, self._watch(variable, functools.partial(getattr, cell, "cell_contents")), depth - 1)
-        self._names.update(_names_in(function.__code__))
-        for variable in dict.fromkeys(_names_in(function.__code__)):
+        names = dict.fromkeys(_names_in(function.__code__))
+        self._names.update(names)
+        for variable in names:
             if variable in function.__globals__:
                 read = functools.partial(function.__globals__.get, variable)
                 self._add(variable, self._watch(variable, read), depth - 1)
