@@ -1,36 +1,37 @@
 """A run's weights, loaded into a model or written as safetensors."""
 
+import numbers
 import os
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
-from treadle.core.errors import CheckpointError, ConfigError, missing_extra, one_of, warn
+from treadle.core.errors import CheckpointError, ConfigError, missing_extra, warn
 from treadle.core.modules import bare_name, bare_state, in_training_mode
 from treadle.core.tensors import tied_key
 from treadle.core.torch_compat import buffer_places
 from treadle.runs.checkpoint import DamagedFile, read_checkpoint
-from treadle.runs.directory import RunDirectory
+from treadle.runs.directory import FINAL
 from treadle.runs.files import replacing
-from treadle.runs.stored import read_run
-from treadle.training.checkpointing import final_weights
+from treadle.runs.location import RunLocation, location_of
 from treadle.training.step.weights import load_bare_state, match_pruning
 
 M = TypeVar("M", bound=nn.Module)
-Which = Literal["best", "last"] | None
+Which = Literal["best", "last"] | int | None
 
 
 def load_weights(model: M, run_dir: str | os.PathLike[str], which: Which = None) -> M:
-    """Load a run's "best" or "last" weights into `model`, and return it.
+    """Load a run's "best" or "last" weights, or those of a step that has a checkpoint, into `model`. Returns it.
 
     The default is what a callback set in `on_end`, if one did; else the best, if there is one; else the last.
     """
-    weights, _ = _read_weights(Path(run_dir).expanduser(), which)
+    location = location_of(run_dir)
+    weights, _ = _read_weights(location, which)
     match_pruning(model, weights)
     if problems := _mismatches(model, weights):
         raise CheckpointError(
-            f"{run_dir} is a run of another model: {'; '.join(problems[:3])}. Build it as that run did."
+            f"{location} is a run of another model: {'; '.join(problems[:3])}. Build it as that run did."
         )
     with in_training_mode(model):
         load_bare_state(model, weights)
@@ -43,7 +44,7 @@ def export(run_dir: str | os.PathLike[str], path: str | os.PathLike[str] | None 
         from safetensors.torch import save
     except ImportError:
         raise missing_extra("safetensors", "export") from None
-    weights, metadata = _read_weights(Path(run_dir).expanduser(), which)
+    weights, metadata = _read_weights(location_of(run_dir), which)
     target = Path(run_dir, "model.safetensors").expanduser() if path is None else Path(path).expanduser()
     if target.suffix != ".safetensors":
         raise ConfigError(f"{target} must end in .safetensors.")
@@ -78,30 +79,37 @@ def _mismatches(model: nn.Module, weights: dict[str, Any]) -> list[str]:
     return problems + [f'this model has no "{name}"' for name in weights if name not in live and name not in buffers]
 
 
-def _read_weights(path: Path, which: Which) -> tuple[dict[str, Any], dict[str, str]]:
+def _read_weights(location: RunLocation, which: Which) -> tuple[dict[str, Any], dict[str, str]]:
     """Returns a run's weights, averaged if it used `ema`, and metadata that says which they are."""
-    one_of("which", which, (None, "best", "last"))
-    directory = RunDirectory(path, keep=0)
-    if not (directory.newest() or (path / "best.pt").is_file() or read_run(path)):
-        raise ConfigError(f"{path} is not a run's directory. Give the run_dir of a fit.")
-    if which is None and (path / final_weights.FILE).is_file():
-        final = read_checkpoint(path / final_weights.FILE)
+    is_step = isinstance(which, numbers.Integral) and not isinstance(which, bool)
+    if not is_step and which not in (None, "best", "last"):
+        raise ConfigError(f"which must be one of None, 'best', 'last', or the number of a step, but is {which!r}.")
+    directory = location.to_read()
+    if which is not None and is_step:
+        return _weights_in(directory.checkpoint(int(which))), {"weights": "step", "step": str(which)}
+    if which is None and (path := directory.file(FINAL)):
+        final = read_checkpoint(path)
         return final["model"], {"weights": "final", "step": str(final["step"])}
-    if which != "last" and (path / "best.pt").is_file():
+    if which != "last" and (path := directory.file("best.pt")):
         try:
-            best = read_checkpoint(path / "best.pt")
+            best = read_checkpoint(path)
             return best["model"], {"weights": "best", "step": str(best["step"])}
         except DamagedFile as error:
             warn("damaged-checkpoint", f"{error}. Taking the best weights from the newest checkpoint.")
     if (state := directory.latest()) is None:
-        raise CheckpointError(f"{path} has no checkpoint yet.")
+        raise CheckpointError(f"{location} has no checkpoint yet.")
     if which != "last" and (kept := (state["best"] or {}).get("best")) is not None:  # best.pt is lost
         return kept["model"], {"weights": "best", "step": str(kept["step"])}
     if which == "best":
-        raise ConfigError(f'{path} has no best model, as it has not been validated. Ask for "last".')
-    weights = state.get("eval_model") or state["model"]
+        raise ConfigError(f'{location} has no best model, as it has not been validated. Ask for "last".')
+    return _weights_in(state), {"weights": "last", "step": str(state["position"]["step"])}
+
+
+def _weights_in(state: dict[str, Any]) -> dict[str, Any]:
+    """Returns the weights that validation would have scored when this checkpoint was saved."""
+    weights: dict[str, Any] = state.get("eval_model") or state["model"]
     averages = {tied_key(weights[name]): each for name, each in (state["ema"] or {}).items()}  # one name for each tie
     for name, value in weights.items():
         if isinstance(value, Tensor) and tied_key(value) in averages:
             weights[name] = averages[tied_key(value)].to(value.dtype)
-    return weights, {"weights": "last", "step": str(state["position"]["step"])}
+    return weights

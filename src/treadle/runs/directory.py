@@ -10,22 +10,24 @@ from pathlib import Path
 from typing import Any
 
 from treadle.core.errors import CheckpointError, ConfigError, ResumeError, warn
-from treadle.runs.checkpoint import FORMAT, DamagedFile, read_checkpoint, write_checkpoint
+from treadle.runs.checkpoint import FORMAT, DamagedFile, has_checksum, read_checkpoint, write_checkpoint
 from treadle.runs.files import remove_unfinished, replacing, writing
 from treadle.runs.log import MetricsLog
 from treadle.runs.report import page
-from treadle.runs.retention import checkpoints_to_delete
+from treadle.runs.retention import Retention
 from treadle.runs.stored import StoredRun, read_run
 
-_CHECKPOINT_NAME = re.compile(r"step-(\d{8,})\.pt")
+FINAL = "final.pt"  # the weights that a callback set in `on_end`
+
+_MAX_LISTED = 12
+_CHECKPOINT_NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})\.pt")
 
 
 class RunDirectory:
     """The files of one run. Nothing in it changes before `begin`, so a refused resume leaves no trace."""
 
-    def __init__(self, path: Path, keep: int) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.keep = keep
         self.record: dict[str, Any] = {}  # run.json
         self._folder = path / "checkpoints"
         self._damaged: list[Path] = []
@@ -65,11 +67,10 @@ class RunDirectory:
         stored = read_run(self.path)  # resuming needs only a checkpoint, and rewrites a damaged run.json
         self.record = stored.record if stored and "versions" in stored.record else {}
         problems: list[str] = []
-        for path in reversed(self._checkpoints()):
+        for step in reversed(self.steps()):
+            path = self._path_of(step)
             try:
-                state = read_checkpoint(path)
-                if "position" not in state:
-                    raise DamagedFile(f"{path} holds no run to continue")
+                state = self._read(step)
             except DamagedFile as error:
                 problems.append(str(error))
                 self._damaged.append(path)
@@ -85,6 +86,25 @@ class RunDirectory:
             )
         self._refuse_foreign_files()
         return None
+
+    def checkpoint(self, step: int) -> dict[str, Any]:
+        """Load the checkpoint of a step, or say which steps have one."""
+        if step not in (steps := self.steps()):
+            nearest = sorted(sorted(steps, key=lambda each: abs(each - step))[:_MAX_LISTED])
+            kept = f"The nearest are of steps {', '.join(map(str, nearest))}" if steps else "It has none yet"
+            raise CheckpointError(
+                f"{self.path} has no checkpoint of step {step}. {kept}. To keep more, pass keep_every= to fit."
+            )
+        return self._read(step)
+
+    def steps(self) -> list[int]:
+        """Returns the steps that have a checkpoint, in order."""
+        names = os.listdir(self._folder) if self._folder.is_dir() else []
+        return sorted(int(match[1]) for name in names if (match := _CHECKPOINT_NAME.fullmatch(name)))
+
+    def file(self, name: str) -> Path | None:
+        """Returns the path at which to read one of the run's files, or None if the run does not have it."""
+        return self.path / name if (self.path / name).is_file() else None
 
     def begin(self, logged_step: int, record: Mapping[str, Any]) -> None:
         """Clean up after any crash, write `run.json`, and open the log to continue after `logged_step`."""
@@ -126,14 +146,18 @@ class RunDirectory:
         assert self._log is not None
         return self._log.columns_at(step)
 
-    def save(self, step: int, state: Mapping[str, Any]) -> None:
+    def save(self, step: int, state: Mapping[str, Any], retention: Retention) -> None:
         """Write a checkpoint, and only then delete old ones."""
         assert self._log is not None
         self._log.sync()
-        write_checkpoint(self._folder / f"step-{step:08d}.pt", state)
-        for path in checkpoints_to_delete(self._checkpoints(), self.keep):
+        write_checkpoint(self._path_of(step), state)
+        for old in self.outdated(retention):
             with contextlib.suppress(OSError):  # Windows refuses while another program has it open
-                path.unlink()
+                self._path_of(old).unlink()
+
+    def outdated(self, retention: Retention) -> list[int]:
+        """Returns the steps to delete. Files that Treadle did not write are neither counted nor deleted."""
+        return retention.to_delete([step for step in self.steps() if has_checksum(self._path_of(step))])
 
     def save_best(self, best: Mapping[str, Any]) -> None:
         """Write `best.pt`."""
@@ -142,6 +166,13 @@ class RunDirectory:
     def remove_best(self) -> None:
         with writing(self.path / "best.pt"):
             (self.path / "best.pt").unlink(missing_ok=True)
+
+    def save_final(self, weights: Mapping[str, Any], step: int) -> None:
+        write_checkpoint(self.path / FINAL, {"model": weights, "step": step})
+
+    def remove_final(self) -> None:
+        with writing(self.path / FINAL):
+            (self.path / FINAL).unlink(missing_ok=True)
 
     def holds_best(self, step: int, score: float) -> bool:
         """Returns True if `best.pt` is intact, and has this step and score."""
@@ -158,15 +189,14 @@ class RunDirectory:
             if self.record and not (if_missing and path.exists()):
                 page.write_page([StoredRun(self.path, self.record, is_open=True)], path)
 
-    def newest(self) -> str:
-        """Returns the name of the newest checkpoint that this machine sees, or "" if there is none."""
-        return max((path.name for path in self._checkpoints()), default="")
+    def _path_of(self, step: int) -> Path:
+        return self._folder / f"step-{step:08d}.pt"
 
-    def _checkpoints(self) -> list[Path]:
-        """Returns the checkpoints' paths, oldest first."""
-        names = os.listdir(self._folder) if self._folder.is_dir() else []
-        steps = {name: int(match[1]) for name in names if (match := _CHECKPOINT_NAME.fullmatch(name))}
-        return [self._folder / name for name in sorted(steps, key=steps.__getitem__)]
+    def _read(self, step: int) -> dict[str, Any]:
+        state = read_checkpoint(self._path_of(step))
+        if "position" not in state:
+            raise DamagedFile(f"{self._path_of(step)} holds no run to continue")
+        return state
 
     def _refuse_foreign_files(self) -> None:
         names = ("run.json", "metrics.jsonl", "best.pt", "encoding.json")

@@ -17,7 +17,11 @@ import torch
 from treadle.core.errors import ConfigError, ResumeError
 
 # Settings in `config` that are no part of the experiment. `accumulate * ranks` is compared separately.
-_MAY_CHANGE = ("epochs", "steps", "num_workers", "accumulate", "micro_batch", "cuda_graphs")
+_MAY_CHANGE = (
+    *("epochs", "steps", "time_limit"),
+    *("num_workers", "accumulate", "micro_batch", "cuda_graphs"),
+    *("save_frozen", "save_sharded"),
+)
 # Under these prefixes, a name that only one signature has is a change. Elsewhere it only means that another
 # version of torch or Treadle records more or fewer names.
 _STRICT_PREFIXES = ("config.", "model.", "loss_fn.")

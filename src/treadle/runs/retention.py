@@ -1,11 +1,16 @@
 """The rule for which checkpoints a run keeps."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
-from treadle.runs.checkpoint import has_checksum
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 
-def checkpoints_to_delete(oldest_first: Sequence[Path], keep: int) -> list[Path]:
-    """Returns all but the newest `keep`. Files that Treadle did not write are neither counted nor deleted."""
-    return [path for path in oldest_first if has_checksum(path)][:-keep]
+@dataclass(frozen=True)
+class Retention:
+    """Keep the `newest` so many checkpoints, and those of the steps in `milestones`."""
+
+    newest: int
+    milestones: Collection[int] = ()
+
+    def to_delete(self, steps: Sequence[int]) -> list[int]:
+        """Returns those of `steps`, which are in order, that are not kept."""
+        return [step for step in steps[: -self.newest] if step not in self.milestones]

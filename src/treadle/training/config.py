@@ -5,10 +5,9 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
-from treadle.core.errors import ConfigError, whole_number
+from treadle.core.errors import ConfigError, one_of, whole_number
 from treadle.data.encoding import check_agreement
 from treadle.data.sources.factory import source_for
 from treadle.data.sources.shard import shard_source
@@ -16,6 +15,7 @@ from treadle.data.sources.source import BatchSource
 from treadle.data.sources.windows import WindowInfo
 from treadle.distributed.communicator import Communicator
 from treadle.runs.experiment import plain
+from treadle.runs.location import location_of
 from treadle.training.evaluation.best import Best, unknown_monitor
 from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.position import Budget
@@ -50,6 +50,8 @@ class FitConfig:
         best: Best | None,
         keep_checkpoints: int,
         accept_changes: Collection[str],
+        save_frozen: bool,
+        save_sharded: bool,
     ) -> None:
         self.train = source_for(train, "train")
         self.valid = _validation_sources(valid)  # by the prefix of their columns
@@ -58,6 +60,9 @@ class FitConfig:
         self.log_every = whole_number("log_every", log_every)
         self.save_steps, self.save_seconds = _save_interval(save_every)
         self.keep_checkpoints = whole_number("keep_checkpoints", keep_checkpoints)
+        one_of("save_frozen", save_frozen, (True, False))
+        one_of("save_sharded", save_sharded, (True, False))
+        self.save_frozen, self.save_sharded = save_frozen, save_sharded
         self.config = plain({} if config is None else config, "config")
         self.accept_changes = plain([accept_changes] if type(accept_changes) is str else accept_changes, "")
 
@@ -68,8 +73,6 @@ class FitConfig:
                 "train has no length, so its epoch may never end and valid would not be used until the last "
                 "step. Pass validate_every=, in steps."
             )
-        if not isinstance(run_dir, str | os.PathLike | None) or run_dir == "":
-            raise ConfigError(f'run_dir must be a folder, as in "runs/first", or None, but is {run_dir!r}.')
         if not isinstance(self.config, dict):
             raise ConfigError(f"config must be a dict, a dataclass or an argparse Namespace, but is {config!r}.")
         if not isinstance(self.accept_changes, list) or not all(type(n) is str for n in self.accept_changes):
@@ -80,7 +83,7 @@ class FitConfig:
         for source in self.valid.values():
             check_agreement(self.train.encoding, source.encoding, source.name)
 
-        self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
+        self.run_dir = None if run_dir is None else location_of(run_dir)
         self.callbacks_score = callbacks_score
         may_follow_callback = callbacks_score and best is not None and best.monitor is not None
         self.best = best if self.valid or may_follow_callback else None

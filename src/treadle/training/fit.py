@@ -10,7 +10,6 @@ from treadle.runs.progress import Progress
 from treadle.runs.signals import Interrupted, Signals
 from treadle.runs.usage import Usage
 from treadle.training.checkpointing.checkpointer import Checkpointer
-from treadle.training.checkpointing.final_weights import changed_weights_saved, forget_final_weights
 from treadle.training.checkpointing.run_state import RunState
 from treadle.training.evaluation.columns import NarrowColumns
 from treadle.training.evaluation.evaluator import Evaluator
@@ -118,12 +117,10 @@ class Fit:
         run, config = self._run, self._run.config
         first_step, began = run.position.step, time.perf_counter()
         status = "failed"
-        forget_final_weights(run)
         try:
             with self._progress.displayed(run.length), contextlib.suppress(Interrupted):
-                self._trackers.begin(
-                    Start(config.run_dir, config.config, first_step, self._checkpointer.logged_at(first_step))
-                )
+                folder = None if config.run_dir is None else config.run_dir.path
+                self._trackers.begin(Start(folder, config.config, first_step, self._checkpointer.logged_at(first_step)))
                 self._callbacks.call("on_start", self._records.position())
                 run.meter.start_clock()
                 steps = training_steps(train_step, self._window_source(), run.position, config.budget)
@@ -202,4 +199,4 @@ class Fit:
 
     def _keeping_final_weights(self, status: str) -> contextlib.AbstractContextManager[None]:
         may_change = self._has_on_end and self._checkpointer.can_resume and status != "interrupted"
-        return changed_weights_saved(self._run) if may_change else contextlib.nullcontext()
+        return self._checkpointer.final_weights_saved() if may_change else contextlib.nullcontext()

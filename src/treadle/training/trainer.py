@@ -128,6 +128,8 @@ class Trainer:
         best: Best | None = _LOWEST_LOSS,
         keep_checkpoints: int = 2,
         accept_changes: Collection[str] = (),
+        save_frozen: bool = True,
+        save_sharded: bool = False,
     ) -> History:
         """Train, or continue the run in `run_dir`, and return its history.
 
@@ -143,6 +145,8 @@ class Trainer:
             best: What counts as the best model, and when to stop early. None keeps the last weights.
             keep_checkpoints: How many of the newest checkpoints to keep.
             accept_changes: Names of differences from the saved run that it should continue with.
+            save_frozen: False leaves out of checkpoints the parameters that have never trained, as with LoRA.
+            save_sharded: True has each rank write its own shards of a sharded model, instead of gathering them.
         """
         return self._engine.fit(
             train,
@@ -157,6 +161,8 @@ class Trainer:
             best=best,
             keep_checkpoints=keep_checkpoints,
             accept_changes=accept_changes,
+            save_frozen=save_frozen,
+            save_sharded=save_sharded,
         )
 
     def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:

@@ -22,6 +22,8 @@ from treadle.runs.experiment import Change
 from treadle.runs.media import Media, drop_media_after, media_files, save_media
 from treadle.runs.portable import portable
 from treadle.runs.progress import Progress
+from treadle.runs.retention import Retention
+from treadle.training.checkpointing.final_weights import changed_weights_saved
 from treadle.training.checkpointing.resume import resume
 from treadle.training.checkpointing.run_state import RunState, resume_line, summary_of
 from treadle.training.checkpointing.signature import signature_of
@@ -123,6 +125,10 @@ class Checkpointer:
         self._directory.write_report(if_missing=self._directory.record is before and not self._has_unreported)
         self._has_unreported = False
 
+    def final_weights_saved(self) -> contextlib.AbstractContextManager[None]:
+        """The context of `on_end`, which may change the model's weights."""
+        return changed_weights_saved(self._run, self._directory)
+
     def record_unsaved(self) -> None:
         """Put the last validation in run.json and best.pt, though a callback has raised before it could be saved.
 
@@ -138,13 +144,14 @@ class Checkpointer:
     def _start_writing(self, checkpoint: dict[str, Any], copies: set[int]) -> None:
         step, best = self._run.position.step, self._run.best_model
         summary = summary_of(self._run) | {"warnings": dict(self._warnings)}
+        retention = Retention(self._run.config.keep_checkpoints)
         # The best model is a copy already.
         checkpoint = self._writer.snapshot(checkpoint | {"best": None}, copies) | {"best": checkpoint["best"]}
 
         def write() -> None:
             if best is not None:
                 _share_equal_weights(best["model"], checkpoint["model"])
-            self._directory.save(step, checkpoint)
+            self._directory.save(step, checkpoint, retention)
             self._save_best(best)  # second, so that best.pt is never ahead of the checkpoint that can remake it
             self._update_record(summary)
             if time.perf_counter() >= self._report_due:
@@ -181,11 +188,12 @@ class Checkpointer:
 
     def _latest(self) -> dict[str, Any] | None:
         """The newest checkpoint, which rank 0 sends to the others, since their machines need not see its directory."""
-        newest = self._communicator.all_gather_object(self._directory.newest())
+        newest = self._communicator.all_gather_object(max(self._directory.steps(), default=-1))
         if max(newest) > newest[0]:
             raise ResumeError(
-                f"rank {newest.index(max(newest))} finds {max(newest)} in {self._run.config.run_dir}, and rank 0, "
-                "which keeps the run, does not. Put run_dir where all machines share it, or copy it to that of rank 0."
+                f"rank {newest.index(max(newest))} finds step-{max(newest):08d}.pt in {self._run.config.run_dir}, and "
+                "rank 0, which keeps the run, does not. Put run_dir where all machines share it, or copy it to that "
+                "of rank 0."
             )
         return self._communicator.broadcast(self._directory.latest() if self._writes else None)
 
@@ -202,6 +210,8 @@ class Checkpointer:
             record |= summary_of(run) | dict.fromkeys(["step", "saved_step"], run.position.step if is_resumed else None)
             if best is None:
                 directory.remove_best()
+        if not run.is_over:  # it trains on, so those weights are out of date
+            directory.remove_final()
         last_step = run.position.step if is_resumed else -1
         directory.begin(last_step, record)
         drop_media_after(directory.path, last_step)
@@ -258,7 +268,7 @@ class NoCheckpointer(Checkpointer):
 def checkpointer_for(run: RunState) -> Checkpointer:
     if run.config.run_dir is None:
         return NoCheckpointer(run)
-    return Checkpointer(run, RunDirectory(run.config.run_dir.absolute(), run.config.keep_checkpoints))
+    return Checkpointer(run, run.config.run_dir.to_write())
 
 
 def _check_new_run(run: RunState) -> None:

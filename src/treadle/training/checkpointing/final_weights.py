@@ -9,17 +9,14 @@ from treadle.core.digests import digest
 from treadle.core.errors import note
 from treadle.core.modules import bare_state, in_training_mode
 from treadle.distributed.sharding import gathered, local
-from treadle.runs.checkpoint import write_checkpoint
+from treadle.runs.directory import RunDirectory
 from treadle.training.checkpointing.run_state import RunState
-
-FILE = "final.pt"
 
 
 @contextlib.contextmanager
-def changed_weights_saved(run: RunState) -> Iterator[None]:
+def changed_weights_saved(run: RunState, directory: RunDirectory) -> Iterator[None]:
     """The context of `on_end`, in a run with a directory. The checkpoints stay those of training, for resuming."""
     model, communicator = run.state.model, run.communicator
-    assert run.config.run_dir is not None
     layout, values = _layout_of(model), _digest_of(model)
     yield
     if any(communicator.all_gather_object(_layout_of(model) != layout)):  # as by merging adapters, or quantizing
@@ -31,13 +28,7 @@ def changed_weights_saved(run: RunState) -> Iterator[None]:
     with in_training_mode(model):
         weights = gathered(bare_state(model), keep=communicator.rank == 0)
         if communicator.rank == 0:
-            write_checkpoint(run.config.run_dir / FILE, {"model": weights, "step": run.position.step})
-
-
-def forget_final_weights(run: RunState) -> None:
-    """They are out of date once a run trains on."""
-    if run.config.run_dir is not None and run.communicator.rank == 0 and not run.is_over:
-        (run.config.run_dir / FILE).unlink(missing_ok=True)
+            directory.save_final(weights, run.position.step)
 
 
 def _layout_of(model: nn.Module) -> dict[str, object]:

@@ -1,12 +1,13 @@
 """Keeping the progress display up to date."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from treadle.runs.location import RunLocation
 from treadle.runs.progress import Progress, duration
 from treadle.training.hooks.records import Records
 from treadle.training.hooks.validation import Validation
@@ -23,7 +24,7 @@ class ShowProgress:
     position: Position
     meter: Meter
     records: Records
-    run_dir: Path | None
+    run_dir: RunLocation | None
     is_live: bool
     _latest: dict[str, Any] = field(default_factory=dict)
 
@@ -62,7 +63,7 @@ class ShowProgress:
         self.progress.say(f"Interrupted at step {self.position.step}.{saved}")
 
     def say_best_not_restored(self, step: int) -> None:
-        kept = f" They are in {self.run_dir / 'best.pt'}." if self.run_dir else ""
+        kept = f" They are in {os.path.join(str(self.run_dir), 'best.pt')}." if self.run_dir else ""
         self.progress.say(
             f"The model keeps its last weights, of step {self.position.step}: its tensors have changed, as by pruning, "
             f"so the best weights, of step {step}, no longer fit it.{kept}"
