@@ -1,8 +1,9 @@
-"""The textbook loop as four functions, which make the same `TrainStep` as the Trainer.
+"""The textbook loop as four functions, which make the same `TrainStep` as the Trainer, and `predict`.
 
-They write no files, and leave the global generators to run on as in a loop written by hand.
+They write no files. The four leave the global generators to run on, as in a loop written by hand.
 """
 
+import contextlib
 import math
 import time
 from collections.abc import Iterable, Iterator
@@ -14,8 +15,9 @@ from torch import nn
 from treadle.core.batch import count_examples
 from treadle.core.device import choose_device, device_of
 from treadle.core.errors import DataError, whole_number
+from treadle.core.seeds import declared_seed, preserved_generators
 from treadle.data.fetching.fetcher import Counted
-from treadle.data.sources.factory import check_batches, counted, why_empty
+from treadle.data.sources.factory import check_batches, counted, first_example, for_prediction, source_for, why_empty
 from treadle.data.sources.windows import Window, WindowInfo
 from treadle.distributed.communicator import SingleProcess
 from treadle.runs.history import History, add_row
@@ -69,6 +71,25 @@ def evaluate(model: nn.Module, loader: Iterable[Any], loss_fn: LossFunction, dev
         return evaluator.evaluate(_batches(loader, "loader"))["loss"]
 
 
+def predict(model: nn.Module, loader: Iterable[Any], device: Device = None) -> Any:
+    """The model's outputs for `loader`, joined in dataset order, on the CPU, as `Trainer.predict` gives them.
+
+    A batch may be `(inputs, targets)` or inputs alone. `device=None` is the model's.
+    """
+    modules_of(model, None)
+    check_batches(loader, "loader")
+    where = _device(model, device)
+    move(model, where)
+    evaluator = Evaluator([model], LossForward(_no_loss, where))
+    loader, keys = for_prediction(loader)
+    order = None if keys is None else keys.argsort(kind="stable").tolist()
+    seed = torch.initial_seed() if (declared := declared_seed()) is None else declared
+    with preserved_generators(), left_unchanged([model]):
+        source = source_for(loader, "loader")
+        with contextlib.closing(source.epoch(source.seed_or(seed), pin=where.type == "cuda")) as batches:
+            return evaluator.predict(batches, seed, order, lambda: first_example(loader))
+
+
 def train_model(
     model: nn.Module,
     train_loader: Iterable[Any],
@@ -114,6 +135,10 @@ def _train(state: TrainState, batches: Iterable[Counted], step: int = 0) -> tupl
         asked = time.perf_counter()
     meter.flush()
     return meter.row, step
+
+
+def _no_loss(preds: Any, targets: Any) -> torch.Tensor:
+    raise NotImplementedError("predicting computes no loss")
 
 
 def _mean_loss(stats: IntervalStats) -> float:
