@@ -1,9 +1,13 @@
 """A dataset's encoding: its class names and, for a Table, its fitted features. A run's datasets must agree on it."""
 
+import json
+import os
+from pathlib import Path
 from typing import Any
 
-from treadle.core.errors import ConfigError, warn
+from treadle.core.errors import ConfigError, DataError, warn
 from treadle.data.protocol import walk, wrapped_by
+from treadle.runs.location import location_of
 
 Encoding = dict[str, Any]  # of JSON values
 
@@ -18,6 +22,23 @@ def encoding_of(dataset: Any) -> Encoding | None:
     for other in found[1:]:
         check_agreement(found[0], other, "a part of the ConcatDataset", "another")
     return found[0] if found else None
+
+
+def stored_encoding(run_dir: str | os.PathLike[str]) -> Encoding | None:
+    """The encoding of a run's training data, or None if it has none. A folder needs only that one file."""
+    is_url = "://" in str(run_dir)
+    file = location_of(run_dir).to_read().file(FILE) if is_url else Path(run_dir, FILE).expanduser()
+    if file is None or not file.exists():
+        return None
+    try:
+        found = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise DataError(f"cannot read {file}: {error}. Continuing the run writes it again.") from None
+    if not isinstance(found, dict) or "format" not in found:
+        raise DataError(f"{file} is not an encoding that Treadle wrote. Continuing the run writes it again.")
+    if found["format"] != FORMAT:
+        raise DataError(f"{run_dir} has an encoding of format {found['format']}. Upgrade Treadle to read it.")
+    return found
 
 
 def _own_encoding(dataset: Any) -> Encoding | None:

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from treadle.core.errors import ConfigError, DataError, warn, whole_number
 from treadle.data.compact import Compact
 from treadle.data.datasets.text import PathLike, as_path, check_transform, name_key, nfc, read_error
+from treadle.data.encoding import encoding_of, stored_encoding
 
 NO_LABEL = -100  # the default ignore_index of torch's losses
 
@@ -38,6 +39,8 @@ class ImageFolder(Dataset[Any]):
         labels: A CSV, TSV or Parquet file with a column of file names and a column of classes.
         columns: The names of those two columns, if the table has more.
         max_pixels: A larger image is an error, raised before it is decoded.
+        like: The training set, or the directory of a run trained on it, to take `classes` from. `root` may then be
+            any folder, or one image. Its images have labels only if all are in folders named for those classes.
     """
 
     def __init__(
@@ -51,6 +54,7 @@ class ImageFolder(Dataset[Any]):
         labels: PathLike | None = None,
         columns: tuple[str, str] | None = None,
         max_pixels: int = 250_000_000,
+        like: Any = None,
     ) -> None:
         check_transform(transform, " A size goes in size=.")
         if (crop and size is None) or (columns and labels is None):
@@ -60,8 +64,15 @@ class ImageFolder(Dataset[Any]):
         self.size = None if size is None else (whole_number("size", height), whole_number("size", width))
         self.max_pixels = whole_number("max_pixels", max_pixels)
 
-        paths = _find_images(self.root)
-        if labels is None:
+        if like is not None:
+            classes = _classes_like(like, classes)
+        if like is not None and self.root.is_file():
+            self.root, paths = self.root.parent, [self.root.name]
+        else:
+            paths = _find_images(self.root)
+        if labels is None and like is not None:
+            paths, names, found = _labels_if_sorted(paths, classes or ())
+        elif labels is None:
             paths, names, found = _labels_from_folders(self.root, paths, classes is not None)
         else:
             from treadle.data.datasets.images.labels import labels_from_table
@@ -154,6 +165,21 @@ def _labels_from_folders(root: Path, paths: list[str], has_classes: bool) -> _La
     if empty and not has_classes:
         warn("files-left-out", f"{root / min(empty)} has no images, so it is not a class.")
     return inside, names, found
+
+
+def _classes_like(like: Any, given: Sequence[str] | None) -> list[str]:
+    if given is not None:
+        raise ConfigError("like= decides the classes. Leave out classes=.")
+    encoding = stored_encoding(like) if isinstance(like, str | os.PathLike) else encoding_of(like)
+    if encoding is None or "classes" not in encoding:
+        raise ConfigError(f"like must be a dataset with classes, or the directory of a run on one, but is {like!r}.")
+    return list(encoding["classes"])
+
+
+def _labels_if_sorted(paths: list[str], classes: Sequence[str]) -> _Labelled:
+    """Keep every image. Label all or none, so that no score is ever that of only some."""
+    folders = [nfc(path.partition("/")[0]) for path in paths]
+    return paths, folders if set(folders) <= set(classes) else [None] * len(paths), list(classes)
 
 
 def _check_classes(classes: Sequence[str], names: Sequence[str | None], root: Path) -> list[str]:
