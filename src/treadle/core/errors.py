@@ -36,7 +36,11 @@ class ResumeError(TreadleError):
 
 
 class NonFiniteError(TreadleError):
-    """Training met a NaN or an infinity."""
+    """Training met a NaN or an infinity. `step` is the step at which that was noticed."""
+
+    def __init__(self, *args: object, step: int | None = None) -> None:
+        super().__init__(*args)
+        self.step = step
 
 
 class TreadleWarning(UserWarning):

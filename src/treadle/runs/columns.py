@@ -1,7 +1,7 @@
 """The columns that Treadle itself writes to the log, as opposed to losses, metrics and what callbacks log."""
 
 _BOOKKEEPING = frozenset(
-    {"epoch", "step", "lr", "skipped", "grad_norm", "count"}
+    {"epoch", "step", "lr", "skipped", "grad_norm", "count", "spike_step", "spike_size"}
     | {"examples_per_s", "count_per_s", "data_wait"}
     | {"cpu_cores", "memory_mib", "accelerator_busy", "accelerator_memory_mib"}
 )

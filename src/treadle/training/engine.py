@@ -36,6 +36,7 @@ from treadle.training.step.forward import Forward, ForwardPass, StepFunction, fo
 from treadle.training.step.graphs.wrapper import ReplayGraphs
 from treadle.training.step.memory import with_memory_advice
 from treadle.training.step.micro_step import with_micro_batches
+from treadle.training.step.nonfinite import explain_offered
 from treadle.training.step.phases import PhasedStep, PhaseState, no_eval_step
 from treadle.training.step.reducer import GradientReducer
 from treadle.training.step.result import Step
@@ -78,6 +79,7 @@ class Engine:
             progress = progress_for(self._shows_progress, self.communicator.rank)
             with (
                 device_asserts_explained(self.state.device, lambda: run.position.step + 1),
+                explain_offered(run.config.run_dir),
                 notes_to(progress.summary),
                 self._training(run),
                 checkpointer.opened(progress, seed_is_declared=self._declared_seed is not None),

@@ -56,7 +56,7 @@ class WriteLog:
         return self.position.step % self.every == 0 and self.position.step > self.position.logged
 
     def _write(self, scores: dict[str, float]) -> None:
-        only_in_lines = self.meter.line_columns() | self.usage.read()
+        only_in_lines = self.meter.line_columns() | self.meter.spikes.take_columns() | self.usage.read()
         line = self.records.of_interval(self.meter.take_line(), scores) | only_in_lines
         line |= self.logged.take(line)
         self._send(line)

@@ -41,5 +41,6 @@ class WatchSkips:
             return DataError(f"{tries} had a count of 0, so nothing is learnt. Check the mask or ignore_index.")
         return NonFiniteError(
             f"{tries} met a NaN or an infinity, so skipping cannot help. Look for NaNs in the data, or lower "
-            "the learning rate."
+            "the learning rate.",
+            step=self._position.step + 1,
         )

@@ -12,6 +12,7 @@ from torch import Tensor
 from treadle.distributed.communicator import Communicator
 from treadle.training.step.nonfinite import loss_error
 from treadle.training.step.result import BatchMetrics, Means, StepResult, read_off_device
+from treadle.training.step.spikes import SpikeWatch
 
 _MOST_UNREAD = 1000  # steps whose losses may wait on the device
 
@@ -60,6 +61,7 @@ class Meter:
 
     Attributes:
         line, row: The stats since the last log line and the last row of the history, up to the last flush.
+        spikes: Has judged the steps up to the last flush.
     """
 
     def __init__(self, communicator: Communicator, counted_phase: str = "") -> None:
@@ -70,6 +72,8 @@ class Meter:
         self.line, self.row = IntervalStats(), IntervalStats()
         self._total = IntervalStats()  # this rank's times in this call of `fit`
         self._metrics: list[BatchMetrics] = []
+        self._steps: list[StepResult] = []  # those that were made, since the last flush
+        self.spikes = SpikeWatch()
         self._examples, self._data_wait = 0, 0.0
         self._is_paused = False
         self.start_clock()
@@ -83,6 +87,7 @@ class Meter:
         self._data_wait += result.window.data_wait
         if result.stepped:
             self._grad_norms = result.grad_norms
+            self._steps.append(result)
             if result.window.step % _MOST_UNREAD == 0:
                 self.flush()
 
@@ -91,14 +96,19 @@ class Meter:
         if self._is_paused:
             return
         own, self._metrics = self._metrics, []
-        read_off_device(own)
+        steps, self._steps = self._steps, []
+        norms = iter(read_off_device(own, *(norm for step in steps for _, norm in step.grad_norms)))
         if not all(math.isfinite(batch.values["loss"]) for batch in own):
             raise loss_error(own)
         elapsed = time.perf_counter() - self._since
         self._since += elapsed
         self._total.add((), 0, elapsed, self._data_wait)
-        reports = self._communicator.all_gather_object((own, self._examples, elapsed, self._data_wait))
-        metrics_by_rank, examples, seconds, data_waits = zip(*reports, strict=True)
+        report = own, [step.metrics for step in steps], self._examples, elapsed, self._data_wait
+        reports = self._communicator.all_gather_object(report)
+        metrics_by_rank, steps_by_rank, examples, seconds, data_waits = zip(*reports, strict=True)
+        for step, *of_ranks in zip(steps, *steps_by_rank, strict=True):
+            batches = [batch for of_rank in of_ranks for batch in of_rank]
+            self.spikes.add_step(batches, [(phase, next(norms)) for phase, _ in step.grad_norms])
         # In the order of the steps, so that the sums round alike however often this is called.
         metrics = sorted((batch for of_rank in metrics_by_rank for batch in of_rank), key=lambda batch: batch.step)
         for stats in (self.line, self.row):
@@ -150,12 +160,15 @@ class Meter:
             "row": self.row.state_dict(),
             "count": self._count,
             "grad_norms": self._read_grad_norms(),
+            "spikes": self.spikes.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.line, self.row = IntervalStats.from_state(state["line"]), IntervalStats.from_state(state["row"])
         self._count = state.get("count")
         self._grad_norms = list(state.get("grad_norms", {}).items())
+        if "spikes" in state:
+            self.spikes.load_state_dict(state["spikes"])
 
     def _read_grad_norms(self) -> dict[str, float]:
         return {phase: float(norm) for phase, norm in self._grad_norms}

@@ -1,5 +1,6 @@
 """Finding NaNs and infinities, and undoing what they did."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from treadle.core.errors import NonFiniteError
 from treadle.distributed.sharding import local
+from treadle.runs.commands import explain_command
 from treadle.training.step.result import BatchMetrics
 from treadle.training.step.side_effects import ForwardState
 
@@ -17,9 +19,21 @@ _REMEDY = (
 )
 
 
-def non_finite_error(what: str) -> NonFiniteError:
+def non_finite_error(what: str, step: int) -> NonFiniteError:
     """The error that says `what` has happened, with the remedies."""
-    return NonFiniteError(f"{what}. No checkpoint holds this.\n{_REMEDY}")
+    return NonFiniteError(f"{what}. No checkpoint holds this.\n{_REMEDY}", step=step)
+
+
+@contextlib.contextmanager
+def explain_offered(run_dir: object) -> Iterator[None]:
+    """A context in which a `NonFiniteError` gains the command that finds its cause, if the run has a directory."""
+    try:
+        yield
+    except NonFiniteError as error:
+        if run_dir is not None and error.step is not None:
+            command = explain_command(str(run_dir), error.step)
+            error.args = (f"{error}\nTo find the cause, call treadle.explain(job, run_dir), or run: {command}",)
+        raise
 
 
 def loss_error(metrics: Iterable[BatchMetrics], parameters: Iterable[Tensor] = ()) -> NonFiniteError:
@@ -28,7 +42,7 @@ def loss_error(metrics: Iterable[BatchMetrics], parameters: Iterable[Tensor] = (
     what = f"the loss of step {batch.step} is {float(batch.values['loss'])}"
     if batch.step > 1 and not all(local(parameter).isfinite().all() for parameter in parameters):
         what += f", as a gradient at or just before step {batch.step - 1} left weights that are not finite"
-    return non_finite_error(what)
+    return non_finite_error(what, batch.step)
 
 
 class NonFiniteGuard:
@@ -47,7 +61,7 @@ class NonFiniteGuard:
         """Raise if a parameter or a buffer is no longer finite, which a finite loss does not rule out."""
         for name in _non_finite(self._tensors()):
             if name not in self._exempt:
-                raise non_finite_error(f'"{name}" is not finite after step {step}, though the loss was')
+                raise non_finite_error(f'"{name}" is not finite after step {step}, though the loss was', step)
 
     def check_buffers(self) -> bool:
         """Whether the buffers on the CPU are finite. Reading the others would wait, so they are left in `unread`."""

@@ -151,7 +151,8 @@ class PhasedStep:
         name, in_a_row = phase.name, self._non_finite_in_a_row
         in_a_row[name] = in_a_row[name] + 1 if result.skip is Skip.NON_FINITE else 0
         if in_a_row[name] >= MOST_IDLE:
-            raise non_finite_error(f'the phase "{name}" met a NaN or an infinity {MOST_IDLE} times in a row')
+            what = f'the phase "{name}" met a NaN or an infinity {MOST_IDLE} times in a row'
+            raise non_finite_error(what, window.info.step)
         return result
 
 
