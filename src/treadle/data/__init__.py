@@ -6,6 +6,7 @@ from treadle.core.lazy import on_use
 from treadle.data.collate import Pad, Ragged
 from treadle.data.compact import Compact
 from treadle.data.datasets.arrays import Arrays
+from treadle.data.datasets.mix import Mix
 from treadle.data.datasets.stream import Stream
 from treadle.data.fetching.per_worker import per_worker
 from treadle.data.loader import Loader
@@ -27,6 +28,7 @@ __all__ = [
     "ImageFolder",
     "Lines",
     "Loader",
+    "Mix",
     "Normalize",
     "Packed",
     "Pad",

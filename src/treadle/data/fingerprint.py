@@ -15,7 +15,7 @@ from torch.utils.data import Subset, TensorDataset
 from treadle.core.batch import leaves_of
 from treadle.data.compact import Compact
 from treadle.data.encoding import encoding_of
-from treadle.data.protocol import MOST_LISTED, ask, is_hugging_face, length_of, walk, wrapped_by
+from treadle.data.protocol import MOST_LISTED, ask, is_hugging_face, is_mix, length_of, walk, wrapped_by
 
 _FILE_LISTS = ("samples", "paths", "files")
 _SAMPLED_ROWS, _SAMPLED_VALUES = 64, 64
@@ -23,6 +23,8 @@ _SAMPLED_ROWS, _SAMPLED_VALUES = 64, 64
 
 def fingerprint(dataset: Any) -> dict[str, Any]:
     """The length of a dataset and, where it has them, hashes of its indices, file names and sampled values."""
+    if is_mix(dataset):
+        return dict(ask(dataset, "_description"))
     contents = [item for part in walk(dataset) for item in _describe(part).items()]
     if (encoding := encoding_of(dataset)) is not None:
         contents.append(("values.encoding", json.dumps(encoding).encode()))
@@ -34,6 +36,8 @@ def fingerprint(dataset: Any) -> dict[str, Any]:
 
 def _describe(dataset: Any) -> dict[str, bytes]:
     """The bytes that identify one dataset, by kind, without those of any dataset that it wraps."""
+    if is_mix(dataset):
+        return {"weights": repr(fingerprint(dataset)["weights"]).encode()}
     if wrapped_by(dataset):
         return {"indices": _index_bytes(dataset.indices)} if isinstance(dataset, Subset) else {}
     if (own := ask(dataset, "_fingerprint")) is not None:

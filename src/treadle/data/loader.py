@@ -17,7 +17,7 @@ from treadle.core.errors import ConfigError, DataError, ResumeError, real_number
 from treadle.core.seeds import checked_seed, draw_seed, preserved_generators
 from treadle.data.fetching.fetcher import Batches, Fetcher, is_something
 from treadle.data.fetching.skips import SkipLog, Skipped
-from treadle.data.protocol import ask, length_of
+from treadle.data.protocol import ask, is_mix, length_of
 from treadle.data.readers.accelerate import tell_if_unprepared
 from treadle.data.readers.arguments import check_functions, check_on_error, check_order, checked_context
 from treadle.data.readers.indexed import IndexedReader, Reader
@@ -96,6 +96,8 @@ class Loader(Generic[T_co]):
         self._in_order = in_order  # likewise: False allows any order, and batches always come in the sampler's
         if shuffle and isinstance(dataset, IterDataPipe):  # which shuffles by itself, once it is told to
             dataset, shuffle = apply_shuffle_settings(dataset, shuffle=True), False
+        if is_mix(dataset):  # which shuffles itself. Another shuffle would undo its shares and its stages
+            shuffle = False
         batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         order = Order(dataset, batch_size, bool(shuffle), drop_last, sampler, batch_sampler)
         reader = _reader_for(dataset)

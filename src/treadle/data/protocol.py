@@ -8,6 +8,9 @@ methods whose underscore keeps them out of the public interface, as with a named
     _whole_batches()  A function from row numbers to a collated batch, or None. See `whole_batches`.
     _loader_reader()  The `Reader` with which a Loader is to read it.
     _once_in_order()  A copy that gives each example once, unshuffled, for `predict`.
+    _description()    A `Mix`'s whole fingerprint, with entries for each source.
+    _mixed_sources()  A `Mix`'s sources.
+    _mix_order()      The `MixOrder` of a `Mix` that is read by index.
 """
 
 import functools
@@ -44,6 +47,10 @@ def has_state(data: Any) -> bool:
     return hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
 
 
+def is_mix(dataset: Any) -> bool:
+    return hasattr(type(dataset), "_mixed_sources")
+
+
 def is_hugging_face(dataset: Any) -> bool:
     return type(dataset).__module__.startswith("datasets.")
 
@@ -69,7 +76,9 @@ def as_array(values: Any) -> NDArray[Any]:
 
 
 def wrapped_by(dataset: Any) -> list[Any]:
-    """The datasets directly inside a `Subset` or a `ConcatDataset`. Any other dataset has none."""
+    """The datasets directly inside a `Subset`, a `ConcatDataset` or a `Mix`. Any other dataset has none."""
+    if is_mix(dataset):
+        return list(ask(dataset, "_mixed_sources"))
     if isinstance(dataset, ConcatDataset):
         return list(dataset.datasets)
     return [dataset.dataset] if isinstance(dataset, Subset) else []

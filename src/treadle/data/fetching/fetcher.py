@@ -15,12 +15,13 @@ from treadle.core.errors import DataError, TreadleError, note, warn
 from treadle.core.seeds import RngStream, reseed
 from treadle.data.collate import Mismatch, collate
 from treadle.data.fetching.gather import whole_batches
+from treadle.data.fetching.mixed import GatherMixed
 from treadle.data.fetching.resident import UploadedRows, drawing_on_host, resident_data
 from treadle.data.fetching.resources import MANY_GENERATORS, resources_of, seeded_generators
 from treadle.data.fetching.skips import Skipped
 from treadle.data.protocol import Unwrapped, as_rows, reads_as, walk, wrapped_by
 
-Indices = Any  # of one batch: an array of rows, a list of a sampler's keys, `UploadedRows`, or a single key
+Indices = Any  # of one batch: an array of rows, a list of a sampler's keys, `UploadedRows`, `Picks`, or a single key
 Counted = tuple[Any, int]  # a batch, and the number of examples in it
 Batches = Generator[Counted, None, None]
 
@@ -132,7 +133,7 @@ class Fetcher:
         self.resident = resident_data(self.whole_batches, self.dataset)
         has_callbacks = self.batch_transform is not None or bool(self._epoch_listeners)
         self.runs_user_code = self.whole_batches is None or has_callbacks
-        self._uses_getitems = self.batched and _uses_getitems(self.dataset)
+        self._uses_getitems = self.batched and uses_getitems(self.dataset)
         self._generators = self._find_generators()
         if len(self._generators) > MANY_GENERATORS and not self._has_noted:
             self._has_noted = True
@@ -183,6 +184,8 @@ class Fetcher:
             return indices.gather()
         assert self.whole_batches is not None
         try:
+            if isinstance(self.whole_batches, GatherMixed):  # which checks its own keys
+                return self.whole_batches(indices)
             is_checked = isinstance(indices, np.ndarray)  # only the Loader's own order comes as an array
             return self.whole_batches(indices if is_checked else as_rows(indices, len(self.dataset)))
         except (IndexError, TypeError) as error:
@@ -228,7 +231,7 @@ def wrap_error(what: str, error: Exception) -> DataError:
     return DataError(f"{what} failed with {type(error).__name__}: {error}\n{frames}".rstrip())
 
 
-def _uses_getitems(dataset: Any) -> bool:
+def uses_getitems(dataset: Any) -> bool:
     """Whether to call `__getitems__`. Not if that would bypass a subclass's `__getitem__`."""
     base = Unwrapped(dataset, lambda each: reads_as(each, Subset)).base
     for kind in type(base).__mro__:  # on the class, because a wrapper's __getattr__ forwards by accident

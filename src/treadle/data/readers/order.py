@@ -1,6 +1,7 @@
 """The order of a map-style dataset: which examples make up each batch of each epoch."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from treadle.core.errors import note
 from treadle.core.seeds import RngStream, derive, numpy_generator, preserved_generators, reseed
 from treadle.data.fetching.fetcher import Indices, keys_of
 from treadle.data.fetching.resources import restoring
-from treadle.data.protocol import MOST_LISTED, length_of
+from treadle.data.protocol import MOST_LISTED, ask, is_mix, length_of
+from treadle.data.readers.mix.order import MixOrder
 from treadle.data.readers.permutation import KeyedPermutation
 from treadle.data.readers.sizes import EarlierSizes, ResizedBatches, examples_before
 from treadle.data.samplers import Weighted, draw_weighted
@@ -37,6 +39,7 @@ class Order:
     share: Share = ALL  # the batches that this rank loads
     earlier: EarlierSizes = ()  # of this epoch's first batches, if a resume has changed the batch size
     may_be_keyed: bool = True  # False while continuing a saved run that listed its indices, however many
+    earlier_mix: MixOrder | None = None  # the order in which a Mix has been read so far
 
     @property
     def is_keyed(self) -> bool:
@@ -76,6 +79,10 @@ class Order:
                 return None, itertools.islice(itertools.chain(batches, rest), start, None)
             return len(batches), iter(batches[start:])
         first = examples_before(start, self.earlier, self.batch_size or 1)
+        if (mix := self.of_mix(epoch, start)) is not None:
+            picks = mix.batches(seed, epoch, first, self.batch_size or 1)
+            count = start + self._batches_in(mix.epoch_size - first)
+            return count, picks if self.batch_size else itertools.chain.from_iterable(picks)
         if self.sampler is None:
             indices = self._rows(seed, epoch)
         else:
@@ -94,6 +101,17 @@ class Order:
             return count, map(KeyedPermutation.rows, batches)
         # The Fetcher trusts an array to be in range. A sampler's rows may not be, so they go as a list.
         return count, batches if self.sampler is None else map(keys_of, batches)
+
+    def of_mix(self, epoch: int, start: int) -> MixOrder | None:
+        """A Mix's order from batch `start` of an epoch. None for any other dataset, or if a sampler decides."""
+        if not is_mix(self.dataset) or samplers_of(self):
+            return None
+        first = examples_before(start, self.earlier, self.batch_size or 1)
+        left = max(len(self.dataset) - first, 0)
+        dropped = left % (self.batch_size or 1) if self.drop_last else 0
+        # An epoch ends where its last batch does, so that the laps do not pass over what drop_last leaves out.
+        mix: MixOrder = dataclasses.replace(ask(self.dataset, "_mix_order"), epoch_size=first + left - dropped)
+        return mix.after(self.earlier_mix, epoch, first)
 
     def _rows(self, seed: int, epoch: int) -> Any:
         if not self.shuffle:

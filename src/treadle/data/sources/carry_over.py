@@ -8,7 +8,7 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from treadle.data.datasets.stream import is_stream
 from treadle.data.loader import Loader
-from treadle.data.protocol import has_state
+from treadle.data.protocol import has_state, is_mix
 from treadle.data.readers.changed_shards import new_indices, shard_names, with_new_shards
 from treadle.data.readers.iterable import with_earlier_size
 from treadle.data.readers.order import samplers_of
@@ -22,6 +22,7 @@ State = dict[str, Any]
 _OF_BATCHES = {"batch_size", "drop_last"}
 _SHARDS = {"shards", "shards.listed"}
 _OF_STREAM = _SHARDS | {"order"}
+_OF_MIX = {"weights", "sources", "length", "seed"}  # its reader carries each source over a change to these
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ def _keeps_its_shards(data: Any, state: State) -> bool:
 
 def _leaves_order(name: str, data: Any) -> bool:
     """Whether a change to this entry of the description leaves every example in its place."""
+    if _reads_mix(data) and name.partition(".")[0] in _OF_MIX:
+        return True
     if name == "seed":
         return _is_unshuffled(data)
     if name.partition(".")[0] == "values":  # such as corrected labels
@@ -92,6 +95,10 @@ def _leaves_order(name: str, data: Any) -> bool:
 
 def _reads_stream(data: Any) -> bool:
     return isinstance(data, Loader) and is_stream(data.dataset)
+
+
+def _reads_mix(data: Any) -> bool:
+    return isinstance(data, Loader) and is_mix(data.dataset) and not samplers_of(data)
 
 
 def _is_unshuffled(data: Any) -> bool:

@@ -21,7 +21,7 @@ from treadle.training.step.phases import PhaseState
 
 Signature = dict[str, Any]
 
-_CONTENT = ("length", "indices", "values", "files")  # how a validation set is batched does not change its score
+_CONTENT = ("length", "indices", "values", "files", "weights", "sources")  # batching does not change a score
 _NOT_SETTINGS = ("params", "param_names", "initial_lr", "train_mode")  # among the entries of a parameter group
 
 # For each optimizer that a run has used: the settings that it started with, and those that it left.

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import RandomSampler, SequentialSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
 
 from treadle.core.torch_compat import BatchNormBase
-from treadle.data.protocol import Rows, Unwrapped, as_rows, length_of
+from treadle.data.protocol import Rows, Unwrapped, as_rows, is_mix, length_of
 from treadle.data.samplers import Weighted
 from treadle.data.sources.clone import arguments_of, is_indexed
 from treadle.data.sources.source import BatchSource
@@ -34,7 +34,7 @@ def loader_findings(train: BatchSource, valid_sets: Iterable[BatchSource], model
 
 def is_in_order(data: Any) -> bool:
     """Whether a loader reads a dataset by index, from first to last."""
-    if not is_indexed(data):
+    if not is_indexed(data) or is_mix(data.dataset):
         return False
     given = arguments_of(data)
     is_plain = type(given["sampler"]) in (type(None), SequentialSampler, range)

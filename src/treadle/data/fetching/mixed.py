@@ -1,0 +1,81 @@
+"""Reading a batch whose examples come from the several sources of a `Mix`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.core.batch import leaves_of
+from treadle.data.fetching.gather import whole_batches
+from treadle.data.protocol import Rows
+
+Key = tuple[str, int]  # the name of a source, and a row of it
+
+
+class Picks:
+    """The keys of some examples of a Mix, held as two arrays. `sources` has indices into `names`."""
+
+    __slots__ = ("names", "rows", "sources")
+
+    def __init__(self, names: Sequence[str], sources: Rows, rows: Rows) -> None:
+        self.names = names
+        self.sources = sources
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Key]:
+        return zip(map(self.names.__getitem__, self.sources.tolist()), self.rows.tolist(), strict=True)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+    def cut(self, size: int) -> Iterator["Picks"]:
+        for first in range(0, len(self), size):
+            yield Picks(self.names, self.sources[first : first + size], self.rows[first : first + size])
+
+    def by_source(self) -> list[tuple[int, Rows]]:
+        """Each source that has any of these examples, with their places."""
+        present = np.bincount(self.sources).nonzero()[0].tolist()
+        return [(source, (self.sources == source).nonzero()[0]) for source in present]
+
+
+class GatherMixed:
+    """Copies whole batches from sources that each allow it. `picks_of` checks a Mix's indices, and resolves them."""
+
+    def __init__(self, gathers: Sequence[Callable[[Rows], Any]], picks_of: Callable[[Any], Picks]) -> None:
+        self._gathers = gathers
+        self._picks_of = picks_of
+
+    def __call__(self, indices: Any) -> Any:
+        """The commonest source makes the batch, with its row 0 in the others' places, which they then fill in."""
+        picks = self._picks_of(indices)
+        *others, (commonest, own) = sorted(picks.by_source(), key=lambda pair: len(pair[1]))
+        rows = np.zeros(len(picks), np.int64)
+        rows[own] = picks.rows[own]
+        batch = self._gathers[commonest](rows)
+        for source, places in others:
+            part = self._gathers[source](picks.rows[places])
+            for (_, field), (_, values) in zip(leaves_of(batch), leaves_of(part), strict=True):
+                field.numpy()[places] = values.numpy()
+        return batch
+
+
+def mixed_batches(sources: Sequence[Any], picks_of: Callable[[Any], Picks]) -> GatherMixed | None:
+    """None unless all sources give whole batches, of the same fields, which NumPy can write to."""
+    gathers = [gather for source in sources if (gather := whole_batches(source)) is not None]
+    if len(gathers) < len(sources):
+        return None
+    layouts = {_layout(gather(np.zeros(1, np.int64))) for gather in gathers}
+    return GatherMixed(gathers, picks_of) if len(layouts) == 1 and None not in layouts else None
+
+
+def _layout(batch: Any) -> tuple[Any, ...] | None:
+    try:
+        return tuple((name, field.numpy().dtype, field.shape) for name, field in leaves_of(batch))
+    except (AttributeError, TypeError, RuntimeError):  # text, bfloat16, or on an accelerator
+        return None
