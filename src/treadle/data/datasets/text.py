@@ -12,6 +12,7 @@ PathLike = str | os.PathLike[str]
 
 _BINARY_FORMATS = {
     b"\x1f\x8b": "compressed with gzip",
+    **{b"BZh%d1AY&SY" % level: "compressed with bzip2" for level in range(1, 10)},
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ": "compressed with xz",
     b"PK\x03\x04": "a workbook or a zip archive",

@@ -1,24 +1,30 @@
-"""Reading a CSV, TSV or Parquet file into Arrow columns of text or numbers."""
+"""Reading a table's file into Arrow columns of text or numbers."""
 
+import collections
 import contextlib
 import csv
 import difflib
 import functools
-import gzip
-import itertools
-import operator
 import re
-import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from treadle.core.errors import DataError, missing_extra, note, notes_to
-from treadle.data.datasets.tables.layout import QUOTED, FormatOptions, Layout, detect_layout, parse_rows
-from treadle.data.datasets.text import binary_format, find_encoding, name_key, read_error
+from treadle.core.errors import ConfigError, DataError, missing_extra, notes_to
+from treadle.data.datasets.tables.layout import (
+    QUOTED,
+    FormatOptions,
+    Layout,
+    Row,
+    RowNumbers,
+    detect_layout,
+    number_rows,
+    parse_rows,
+)
+from treadle.data.datasets.text import binary_format, name_key, read_error
 
 try:
     import pyarrow as pa
@@ -28,6 +34,9 @@ except ImportError:
     raise missing_extra("pyarrow", "tables") from None
 
 from treadle.data.datasets.tables import numerals
+from treadle.data.datasets.tables.contents import DAMAGED, WORKBOOK, ZIP, arrow_file, as_utf8, read_bytes
+from treadle.data.datasets.tables.numerals import Marks, find_marks
+from treadle.data.datasets.tables.typed_files import JSON_START, Typed, read_json, read_parquet, read_parquet_parts
 
 _DICTIONARY = pa.dictionary(pa.int32(), pa.string())
 _SAMPLE_BYTES = 2**16  # the layout is detected from this much of the file, or more if rows are very long
@@ -39,19 +48,31 @@ class Cells:
 
     path: Path
     columns: dict[str, Any]  # Arrow arrays
-    row_number: Callable[[int], int]  # from an index into the columns to the row's number in the file
-    decimal: str | None = "."  # None if nothing in the file shows it
+    find_rows: Callable[[], RowNumbers]  # called on first use, since a CSV file must be read again for it
+    marks: Marks
     unnamed: Collection[str] = ()  # columns whose names were made up
     declared: Collection[str] = ()  # columns that a Parquet file stores as categorical
-    ambiguous_marks: str = ""  # marks that could be a decimal mark or a thousands separator in this file
+    parts: Sequence[tuple[int, str]] = ()  # the first row and the name of each file of a folder, or of the sheet
+    why_empty: str = ""  # what else reads as an empty cell in this format, for messages
 
     @property
     def names(self) -> list[str]:
         return list(self.columns)
 
+    @functools.cached_property
+    def rows(self) -> RowNumbers:
+        return self.find_rows()
+
+    @functools.cached_property
+    def _by_key(self) -> dict[str, list[str]]:
+        alike = collections.defaultdict(list)
+        for name in self.columns:
+            alike[name_key(name)].append(name)
+        return alike
+
     def find(self, name: str) -> str | None:
         """Return the column called `name`, or else the only one that differs from it in case or spacing."""
-        alike = [each for each in self.columns if name_key(each) == name_key(name)]
+        alike = self._by_key.get(name_key(name), [])
         return name if name in self.columns else alike[0] if len(alike) == 1 else None
 
     def require(self, name: str) -> str:
@@ -86,8 +107,31 @@ class Cells:
         encoded = column.combine_chunks()
         return _trimmed(encoded.dictionary), encoded.indices.to_numpy()
 
+    def with_empty_rows(self) -> "Cells":
+        """Return these cells with the rows of empty cells put back, other than those at the end of the file."""
+        first, filled, empty = self.rows
+        between = [number for number in empty if number < filled[-1]]
+        if not between:
+            return self
+        numbers = np.union1d(filled, between)
+        taken = pa.array(np.searchsorted(filled, numbers), mask=np.isin(numbers, between))
+        columns = {name: column.take(taken) for name, column in self.columns.items()}
+        find_rows = functools.partial(RowNumbers, first, numbers.tolist(), empty[len(between) :])
+        return replace(self, columns=columns, find_rows=find_rows)
+
+    def rows_left_out(self) -> list[int]:
+        """The numbers of the blank rows below the header. Line breaks at the end of the file are no rows."""
+        first, filled, empty = self.rows
+        return np.setdiff1d(np.arange(first, max([filled[-1], *empty]) + 1), np.asarray(filled)).tolist()
+
+    def place(self, row: int) -> str:
+        """Name the file and the row of an index into the columns."""
+        number = self.rows.filled[row]
+        first, part = next((each for each in reversed(self.parts) if each[0] <= number), (1, self.path))
+        return f"{part}, row {number - first + 1}"
+
     def location(self, row: int, name: str) -> str:
-        return f'{self.path}, row {self.row_number(row)}, column "{name}"'
+        return f'{self.place(row)}, column "{name}"'
 
     def error(self, row: int, name: str, message: str) -> DataError:
         return DataError(f"{self.location(row, name)}: {message}")
@@ -96,32 +140,43 @@ class Cells:
 def read_cells(path: Path, options: FormatOptions, may_be_numeric: Callable[[str], bool]) -> Cells:
     """Read a table. Only columns that `may_be_numeric` are parsed as numbers or used to detect the decimal mark."""
     try:
-        with path.open("rb") as file:
-            is_parquet = file.read(4) == b"PAR1" and path.suffix.lower() not in (".csv", ".tsv")
-        if is_parquet or path.suffix.lower() == ".parquet":
-            return _read_parquet(path, options, may_be_numeric)
-        data = _read_utf8(path, options.encoding)
-    except (pa.ArrowException, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        found = read_parquet_parts(path) if path.is_dir() else _read_file(path, options)
+    except MemoryError:  # Arrow's own is among the errors below
+        raise
+    except DAMAGED as error:
         raise DataError(f"{path} is damaged or cut short: {error}. Copy it again.") from error
     except OSError as error:
         raise read_error(path, error) from error
-    return _CsvReader(path, data, options).read(may_be_numeric)
+    if isinstance(found, Typed):
+        return _typed_cells(path, found, options, may_be_numeric)
+    return _CsvReader(path, found, options).read(may_be_numeric)
 
 
-def _read_parquet(path: Path, options: FormatOptions, may_be_numeric: Callable[[str], bool]) -> Cells:
-    import pyarrow.parquet
+def _read_file(path: Path, options: FormatOptions) -> Typed | bytes:
+    """Read a file by what it holds, which its name may not say. A CSV file is returned as UTF-8."""
+    data, suffix = read_bytes(path), path.suffix.lower()
+    if binary_format(data) in (WORKBOOK, ZIP):
+        from treadle.data.datasets.tables.workbook import read_workbook
 
-    table = pyarrow.parquet.ParquetFile(_arrow_file(path.read_bytes())).read()
-    if not table.num_rows:
+        return read_workbook(data, path, options)
+    if options.sheet is not None:
+        raise ConfigError(f"sheet= is for a workbook, and {path} is none. Leave it out.")
+    if suffix == ".parquet" or (data.startswith(b"PAR1") and not {".csv", ".tsv"} & set(map(str.lower, path.suffixes))):
+        return read_parquet(data)
+    data = as_utf8(data, options.encoding, path)
+    return read_json(data.decode(), path, options.decimal) if JSON_START.match(data) else data
+
+
+def _typed_cells(path: Path, typed: Typed, options: FormatOptions, may_be_numeric: Callable[[str], bool]) -> Cells:
+    if not typed.rows.filled:
         raise DataError(f"{path} has no rows. Check the file.")
-    header = ["" if name.startswith("__index_level_") else name.strip() for name in table.column_names]  # pandas' index
-    names, unnamed = _column_names(header, path)
-    columns = dict(zip(names, table.columns, strict=True))
-    declared = [name for name in names if pa.types.is_dictionary(columns[name].type)]
-    cells = Cells(path, columns, functools.partial(operator.add, 1), unnamed=unnamed, declared=declared)
-    textual = [name for name in names if cells.is_text(name) and name not in declared and may_be_numeric(name)]
-    decimal = options.decimal or numerals.decimal_mark(map(cells.text, textual))
-    return replace(cells, decimal=decimal, ambiguous_marks="" if decimal else ",.")
+    names, unnamed = _column_names(typed.names, path)
+    columns = _without_blank(dict(zip(names, typed.columns, strict=True)), unnamed)
+    declared = {name for name in columns if pa.types.is_dictionary(columns[name].type)}
+    find_rows = functools.partial(RowNumbers, *typed.rows)
+    cells = Cells(path, columns, find_rows, Marks(None), unnamed, declared, typed.parts, typed.why_empty)
+    textual = [name for name in columns if cells.is_text(name) and name not in declared and may_be_numeric(name)]
+    return replace(cells, marks=find_marks(((name, cells.text(name)) for name in textual), options.decimal))
 
 
 class _CsvReader:
@@ -145,45 +200,51 @@ class _CsvReader:
     def read(self, may_be_numeric: Callable[[str], bool]) -> Cells:
         path, layout = self.path, self.layout
         candidates = list(filter(may_be_numeric, self.names))
-        columns, decimal = self._read_typed(candidates)
-        if columns is None:
-            columns = self._read_as_text()
-            decimal = self.options.decimal or numerals.decimal_mark(columns[name] for name in candidates)
+        columns, marks = self._read_typed(candidates) or self._read_as_text(candidates)
         # An unclosed quote swallows the rows below it, so a line break in a cell calls for a strict check.
         texts = map(_distinct_texts, filter(_is_text, columns.values())) if self.has_quotes else ()
         if any(numerals.matches(text, "[\r\n]").any() for text in texts) and (error := self._malformed_row()):
             raise error
-        for name in self.unnamed:
-            if _is_text(columns[name]) and not pc.any(pc.not_equal(_distinct_texts(columns[name]), "")).as_py():
-                del columns[name]
-        if layout.title:
-            note(f"{path.name}: the header is in row {layout.header.number}. The rows above it are left out.")
-        marks = "," if layout.delimiter == "," else ",."  # between commas, a point is a decimal point
-        row_number = functools.partial(_row_number, path, self.options.encoding, layout.delimiter, layout.header.end)
-        return Cells(path, columns, row_number, decimal, self.unnamed, ambiguous_marks="" if decimal else marks)
+        count = len(columns[self.names[0]])
+        find_rows = functools.partial(
+            _number_rows, path, self.options.encoding, layout.delimiter, layout.header, len(self.names), count
+        )
+        return Cells(path, _without_blank(columns, self.unnamed), find_rows, marks, self.unnamed)
 
-    def _read_typed(self, candidates: list[str]) -> tuple[dict[str, Any] | None, str | None]:
-        """The fast path, in which Arrow parses numbers. Returns the columns and decimal mark, or Nones if it fails."""
+    def _find_marks(self, columns: dict[str, Any], names: list[str]) -> Marks:
+        marks = find_marks(((name, _distinct_texts(columns[name])) for name in names), self.options.decimal)
+        return marks._replace(between_commas=self.layout.delimiter == ",")
+
+    def _read_typed(self, candidates: list[str]) -> tuple[dict[str, Any], Marks] | None:
+        """The fast path, in which Arrow parses the columns that start with plain numbers. None if that fails."""
         rows = [row.cells for row in self.layout.sample if len(row.cells) == len(self.names)]
         sample = {name: pa.array([row[k] for row in rows], pa.string()) for k, name in enumerate(self.names)}
-        decimal = self.options.decimal or numerals.decimal_mark(sample[name] for name in candidates)
-        plain = re.compile(numerals.pattern(decimal, grouped=False) if decimal else "-?[0-9]+")
-        numeric = [name for name in candidates if all(map(plain.fullmatch, sample[name].to_pylist()))]
+        marks = self._find_marks(sample, candidates)
+        numeric = self._number_types({name: sample[name] for name in candidates}, marks)
+        has_integers = pa.int64() in numeric.values()
+        reads_hexadecimal = has_integers and (b"0x" in self.data or b"0X" in self.data)  # Arrow takes 0x10 for 16
+        if not rows or not numeric or reads_hexadecimal:
+            return None
+        try:
+            table = self._parse(dict.fromkeys(self.names, _DICTIONARY) | numeric, marks.decimal or ".")
+        except pa.ArrowInvalid:
+            return None
+        columns = dict(zip(self.names, table.columns, strict=True))
+        others = [name for name in candidates if name not in numeric]
+        return columns, marks if marks.decimal else self._find_marks(columns, others)
+
+    def _number_types(self, sample: dict[str, Any], marks: Marks) -> dict[str, Any]:
+        """The Arrow types of the columns that it may parse. Those whose 1.234 needs a word to the user stay text."""
+        plain = re.compile(numerals.pattern(marks.decimal, grouped=False) if marks.decimal else "-?[0-9]+")
+        numeric = [name for name, cells in sample.items() if all(map(plain.fullmatch, cells.to_pylist()))]
         numeric = [name for name in numeric if not numerals.matches(sample[name], "^0[0-9]+$").any()]
-        whole = [name for name in numeric if numerals.matches(sample[name], "^-?[0-9]+$").all()]
+        if marks.is_borrowed:
+            numeric = [name for name in numeric if not marks.guess_for(sample[name])]
+        whole = {name for name in numeric if numerals.matches(sample[name], "^-?[0-9]+$").all()}
         if whole and self._has_leading_zero():  # Arrow would turn the code 01234 into a number
             numeric = [name for name in numeric if name not in whole]
-        reads_hexadecimal = not decimal and (b"0x" in self.data or b"0X" in self.data)  # Arrow takes 0x10 for 16
-        if not rows or not numeric or reads_hexadecimal:
-            return None, None
-        types = dict.fromkeys(self.names, _DICTIONARY) | dict.fromkeys(numeric, pa.float64() if decimal else pa.int64())
-        try:
-            table = self._parse(types, decimal or ".")
-        except pa.ArrowInvalid:
-            return None, None
-        columns = dict(zip(self.names, table.columns, strict=True))
-        texts = (_distinct_texts(columns[name]) for name in candidates if name not in numeric)
-        return columns, decimal or numerals.decimal_mark(texts)
+        is_settled = marks.decimal and not marks.is_borrowed
+        return {name: pa.int64() if name in whole and not is_settled else pa.float64() for name in numeric}
 
     def _has_leading_zero(self) -> bool:
         """Whether any cell starts with a zero and another digit. A regular expression would take longer than Arrow."""
@@ -196,7 +257,7 @@ class _CsvReader:
                 return True
         return False
 
-    def _read_as_text(self) -> dict[str, Any]:
+    def _read_as_text(self, candidates: list[str]) -> tuple[dict[str, Any], Marks]:
         """The slow path: every cell as trimmed text, without the blank rows."""
         try:
             table = self._parse({}, ".")
@@ -204,7 +265,8 @@ class _CsvReader:
             raise self._malformed_row() or DataError(f"cannot read {self.path}: {error}") from None
         columns = [_trimmed(column) for column in table.columns]
         filled = functools.reduce(pc.or_, (pc.not_equal(column, "") for column in columns))
-        return {name: column.filter(filled) for name, column in zip(self.names, columns, strict=True)}
+        named = {name: column.filter(filled) for name, column in zip(self.names, columns, strict=True)}
+        return named, self._find_marks(named, candidates)
 
     def _parse(self, types: dict[str, Any], decimal: str) -> Any:
         delimiter = self.layout.delimiter
@@ -222,10 +284,10 @@ class _CsvReader:
         read = pyarrow.csv.ReadOptions(
             column_names=self.names,
             block_size=min(block if is_typed else 64 * block, 2**30),
-            use_threads=is_typed,  # Arrow's threads must not hold a Python callback: see `_arrow_file`
+            use_threads=is_typed,  # Arrow's threads must not hold a Python callback: see `arrow_file`
         )
         return pyarrow.csv.read_csv(
-            _arrow_file(memoryview(self.data)[self.body :]),
+            arrow_file(memoryview(self.data)[self.body :]),
             read,
             parse,
             pyarrow.csv.ConvertOptions(
@@ -252,54 +314,34 @@ class _CsvReader:
         return None
 
 
-def _arrow_file(data: bytes | memoryview) -> Any:
-    """Return a file on a copy of `data` in Arrow's own memory.
-
-    Arrow's threads may drop their input after a read has returned. Dropping a Python object takes the GIL, and a
-    thread that asks for it while the interpreter exits aborts the process.
-    """
-    buffer = pa.allocate_buffer(len(data))
-    memoryview(buffer).cast("B")[:] = data
-    return pa.BufferReader(buffer)
-
-
-def _row_number(path: Path, encoding: str | None, delimiter: str, header_end: int, row: int) -> int:
-    """Return the number in the file of the data row `row`. Only messages need it, so it reads the file again."""
-    with contextlib.suppress(OSError, DataError), notes_to(lambda _: None):
-        rows = parse_rows(_read_utf8(path, encoding).decode(), delimiter)
-        return next(itertools.islice((each.number for each in rows if each.end > header_end), row, None), row + 1)
-    return header_end + row + 1
+def _number_rows(path: Path, encoding: str | None, delimiter: str, header: Row, width: int, count: int) -> RowNumbers:
+    """Number the `count` rows that were read from a CSV file. Training does not need it, so the file is read again."""
+    first = (header.number or header.end) + 1
+    with contextlib.suppress(OSError, DataError, *DAMAGED), notes_to(lambda _: None):
+        data = as_utf8(read_bytes(path), encoding, path)
+        lines = data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n") + (not data.endswith((b"\n", b"\r")))
+        if lines != header.end + count:
+            rows = number_rows(data.decode(), delimiter, header, width)
+            if len(rows.filled) == count:  # or else the file has changed
+                return rows
+    return RowNumbers(first, range(first, first + count))
 
 
-def _read_utf8(path: Path, given: str | None) -> bytes:
-    """Return a text file, gzipped or not, as UTF-8 without a byte-order mark, which is what Arrow parses."""
-    data = path.read_bytes()
-    if data.startswith(b"\x1f\x8b"):
-        data = gzip.decompress(data)
-    if kind := binary_format(data):
-        raise DataError(f"{path} is {kind}. Save the table as CSV, TSV or Parquet.")
-    codec = find_encoding(data, given, code_pages=("cp1252",))
-    if codec == "cp1252" and given is None:
-        note(f"{path.name} is not in UTF-8, so it is read as Windows-1252. If its names look wrong, give encoding=.")
-    if codec != "utf-8" or not data.isascii():
-        try:
-            data = data.decode(codec).lstrip("\ufeff").encode()
-        except UnicodeDecodeError as error:
-            line = data.count(b"\n", 0, error.start) + 1
-            remedy = "Save it as UTF-8, or give its encoding=."
-            raise DataError(f"{path}, line {line}, is not in {codec}. {remedy}") from None
-    if b"\0" in data[:_SAMPLE_BYTES]:
-        raise DataError(f"{path} is not text. Save the table as CSV, TSV or Parquet, or give its encoding=.")
-    return data.removesuffix(b"\x1a")  # the end-of-file mark of DOS programs
-
-
-def _column_names(names: list[str], path: Path) -> tuple[list[str], list[str]]:
+def _column_names(names: list[str], path: Path) -> tuple[list[str], set[str]]:
     """Return a unique name for each column, and the names that were made up for columns without one."""
     filled = [name or f"column {number}" for number, name in enumerate(names, 1)]
-    if len(set(filled)) < len(filled):
-        twice = next(name for name in filled if filled.count(name) > 1)
-        raise DataError(f'{path} has two columns named "{twice}". Rename one, or give the right row as header=.')
-    return filled, [name for name, own in zip(filled, names, strict=True) if not own]
+    if twice := [name for name, count in collections.Counter(filled).items() if count > 1]:
+        raise DataError(f'{path} has two columns named "{twice[0]}". Rename one, or give the right row as header=.')
+    return filled, {name for name, own in zip(filled, names, strict=True) if not own}
+
+
+def _without_blank(columns: dict[str, Any], unnamed: Collection[str]) -> dict[str, Any]:
+    """Leave out the columns that have neither a name nor a value."""
+
+    def is_blank(column: Any) -> bool:
+        return _is_text(column) and not pc.any(pc.not_equal(_distinct_texts(column), "")).as_py()
+
+    return {name: column for name, column in columns.items() if not (name in unnamed and is_blank(column))}
 
 
 def _is_text(column: Any) -> bool:

@@ -1,7 +1,7 @@
 """Interpreting a column as numeric or categorical. If that is unclear, an error names the argument to decide it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +16,7 @@ from treadle.data.datasets.text import name_key, nfc
 
 Kind = Literal["numeric", "categorical"]
 
-_LIKE_A_NUMBER = r"^[^\pL\pN]{0,3}[0-9]|^(?i:usd|eur|gbp|chf) ?[0-9]|^\pL{3,9}\.? [0-9]{1,2},? [0-9]{4}"
+LIKE_A_NUMBER = r"^[^\pL\pN]{0,3}[0-9]|^(?i:usd|eur|gbp|chf) ?[0-9]|^\pL{3,9}\.? [0-9]{1,2},? [0-9]{4}"
 _FEW_VALUES = 20  # a target with at most this many distinct integers may be classes
 
 
@@ -27,6 +27,7 @@ class Column:
     name: str
     values: NDArray[Any]
     categories: list[str] | None = None
+    decimal: str | None = None  # the decimal mark, if it was a guess
 
 
 def read_column(cells: Cells, name: str, kind: Kind | None, *, may_fill: bool = False) -> Column:
@@ -40,17 +41,18 @@ def read_column(cells: Cells, name: str, kind: Kind | None, *, may_fill: bool = 
         return _numbers(cells, name, values, np.isnan(values) if may_fill else None)
 
     texts, codes = cells.distinct(name)
-    numbers = numerals.parse_numbers(texts, cells.decimal or ".")
+    guess = cells.marks.guess_for(texts)
+    numbers = numerals.parse_numbers(texts, guess or cells.marks.decimal or ".")
     missing = numerals.matches(texts, numerals.MISSING)
     if kind is None and not _is_numeric(cells, name, texts, codes, ~np.isnan(numbers), missing):
         return _check_categories(cells, _categories(name, texts, codes))
-    if cells.ambiguous_marks and (ambiguous := numerals.ambiguous(texts, cells.ambiguous_marks)).any():
+    if cells.marks.ambiguous and (ambiguous := numerals.ambiguous(texts, cells.marks.ambiguous)).any():
         raise _cell_error(cells, name, ambiguous[codes], "may be a fraction or thousands", 'Give decimal="." or ",".')
     if kind is None and (padded := numerals.matches(texts, "^0[0-9]+$")).any():
         raise _cell_error(cells, name, padded[codes], "starts with a zero, as codes do", _ask_for_kind(name))
     # A cell such as "12 kg" holds a value with a unit or a typo, so it is never filled.
     fillable = missing | ~numerals.matches(texts, "[0-9]|(?i:^[-+]?inf(inity)?$)")
-    return _numbers(cells, name, numbers[codes], fillable[codes] if may_fill else None)
+    return replace(_numbers(cells, name, numbers[codes], fillable[codes] if may_fill else None), decimal=guess)
 
 
 def read_target(cells: Cells, name: str, kind: Kind | None) -> Column:
@@ -105,12 +107,14 @@ def _is_numeric(cells: Cells, name: str, texts: Any, codes: NDArray[Any], parsed
     """Whether at least half of the cells that are not missing are numbers. The last two arguments mask `texts`."""
     counts = np.bincount(codes, minlength=len(texts))
     if missing.all():
-        raise DataError(f'{cells.path}: column "{name}" has no values. Leave it out with exclude=["{name}"].')
+        raise DataError(
+            f'{cells.path}: column "{name}" has no values.{cells.why_empty} Leave it out with exclude=["{name}"].'
+        )
     if 2 * counts[parsed].sum() >= counts[~missing].sum():
         return True
     if parsed.any():
         raise _cell_error(cells, name, parsed[codes], "is a number in a column of text", _ask_for_kind(name))
-    alike = numerals.matches(texts, _LIKE_A_NUMBER)
+    alike = numerals.matches(texts, LIKE_A_NUMBER)
     if 2 * counts[alike].sum() >= counts[~missing].sum():
         remedy = f'Write plain numbers there, or give exclude=["{name}"] or categorical=["{name}"].'
         raise _cell_error(cells, name, alike[codes], "looks like a date or an amount, but is no number", remedy)
@@ -156,7 +160,17 @@ def _cell_error(cells: Cells, name: str, rows: NDArray[np.bool_], problem: str, 
     text = cells.cell(row, name)
     cell = f"{text[:60]!r} {problem}" if text else "the cell is empty"
     more = f" The column has {rows.sum() - 1:,} more like it." if rows.sum() > 1 else ""
-    return cells.error(row, name, f"{cell}.{more} {remedy}")
+    why = _other_mark(cells, text) if text else cells.why_empty
+    return cells.error(row, name, f"{cell}.{why}{more} {remedy}")
+
+
+def _other_mark(cells: Cells, text: str) -> str:
+    """Explain that a cell is no number only because of the decimal mark that the rest of the file has."""
+    marks = cells.marks
+    fitting = [mark for mark in ".," if re.fullmatch(numerals.pattern(mark), text)]
+    if marks.shown_by is None or not fitting or marks.decimal in fitting:
+        return ""
+    return f' The file\'s decimal mark is "{marks.decimal}", as in column "{marks.shown_by}".'
 
 
 def _ask_for_kind(name: str) -> str:

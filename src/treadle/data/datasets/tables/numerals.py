@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,37 @@ NO_CLASS = re.compile(r"|#?N/?A|n/a|nan|NaN|null|NULL|\?")  # narrower, since "n
 _SIGN = "[-+\u2212]?"
 _THOUSANDS = {".": ",", ",": "."}  # for each decimal mark
 _SPACES = " '\u00a0\u202f\u2019"  # thousands separators that are never a decimal mark
+_PAIR = "^[0-9]{1,2},(0|[1-9][0-9]?)$"  # such as "1,2", which may be a list of two answers and no fraction
+
+
+class Marks(NamedTuple):
+    """What is known of a file's decimal mark."""
+
+    decimal: str | None  # None if nothing in the file shows it
+    shown_by: str | None = None  # a column that shows it, unless the user gave it
+    is_doubtful: bool = False  # whether all cells that show it could be something else
+    between_commas: bool = False  # whether commas are the delimiter, which makes a point likely to be a decimal point
+
+    @property
+    def ambiguous(self) -> str:
+        """The marks of which the file leaves open whether they separate thousands."""
+        return "" if self.decimal else "," if self.between_commas else ",."
+
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether one column's mark decides what 1.234 is in another."""
+        return self.shown_by is not None and not (self.between_commas and self.decimal == ".")
+
+    def guess_for(self, cells: Any) -> str | None:
+        """The decimal mark for a column, if the user should hear of it: it is another column's, or not the file's."""
+        if self.shown_by is None:
+            return None
+        own = find_marks([("", cells)]).decimal
+        if self.between_commas and self.decimal == "," and not matches(cells, ",").any():
+            has_hundreds = matches(cells, "^[1-9][0-9]{2}$").any()  # 987 beside 1.234 speaks for thousands
+            if own == "." or (not own and self.is_doubtful and not has_hundreds and ambiguous(cells, ".").any()):
+                return "."
+        return self.decimal if not own and ambiguous(cells, ",." if self.is_borrowed else ",").any() else None
 
 
 def pattern(decimal: str, *, grouped: bool = True) -> str:
@@ -27,18 +58,30 @@ def matches(cells: Any, expression: str) -> NDArray[np.bool_]:
     return np.asarray(pc.match_substring_regex(cells, expression), dtype=bool)
 
 
-def decimal_mark(columns: Iterable[Any]) -> str | None:
-    """The decimal mark that most cells use, or None if no cell shows it. 1.234 does not: it may be a thousand."""
-    points = commas = 0
-    for cells in columns:
+def find_marks(columns: Iterable[tuple[str, Any]], given: str | None = None) -> Marks:
+    """Find the decimal mark that most cells of these named columns use. 1.234 shows none: it may be a thousand."""
+    if given:
+        return Marks(given)
+    points, commas, is_doubtful = {}, {}, True
+    for name, cells in columns:
         point = matches(cells, pattern("."))
         comma = matches(cells, pattern(","))
         if (point | comma).sum() * 2 >= matches(cells, "[0-9]").sum():  # a column of text or dates does not count
-            points += (point & ~comma).sum()
-            commas += (comma & ~point).sum()
-    if not points and not commas:
-        return None
-    return "." if points >= commas else ","
+            points[name] = (point & ~comma).sum()
+            commas[name] = (comma & ~point).sum()
+            is_doubtful = is_doubtful and (not commas[name] or commas[name] == matches(cells, _PAIR).sum())
+    decimal, counts = (".", points) if sum(points.values()) >= sum(commas.values()) else (",", commas)
+    if not any(counts.values()):
+        return Marks(None)
+    return Marks(decimal, max(counts, key=counts.__getitem__), is_doubtful and decimal == ",")
+
+
+def written(number: float, decimal: str | None) -> str:
+    """Return a number as text that is read back as the same number."""
+    text = repr(number)
+    if decimal is None and re.fullmatch(r"-?[1-9][0-9]{0,2}\.[0-9]{3}", text):
+        return text + "0"
+    return text.replace(".", decimal or ".")
 
 
 def ambiguous(cells: Any, marks: str) -> NDArray[np.bool_]:

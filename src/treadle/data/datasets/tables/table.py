@@ -1,33 +1,38 @@
 """The `Table` dataset. Its encoding (categories, fills, means and deviations) is fitted once and then reused."""
 
+import contextlib
 import copy
-import json
+import itertools
 import math
 import numbers
+import os
+import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from treadle.core.errors import ConfigError, DataError, one_of, warn, whole_number
+from treadle.core.errors import ConfigError, DataError, note, notes_to, one_of, warn, whole_number
 from treadle.data.datasets.arrays import Arrays
 from treadle.data.datasets.tables.layout import FormatOptions
 from treadle.data.datasets.text import PathLike, as_path, name_key
-from treadle.data.encoding import FILE, FORMAT, Encoding, encoding_of
+from treadle.data.encoding import FILE, FORMAT, Encoding, encoding_of, stored_encoding
 
 if TYPE_CHECKING:
+    from treadle.data.datasets.tables.cells import Cells
     from treadle.data.datasets.tables.columns import Column, Kind
+    from treadle.data.datasets.tables.suspects import Suspect
 
 Fill = float | Literal["mean", "median"]
 Names = str | Sequence[str]
 
 
 class Table(Arrays):
-    """A CSV, TSV or Parquet file as a dataset of `(features, target)`, or of `(features,)` without a target.
+    """A table as a dataset of `(features, target)`, or of `(features,)` without a target.
 
+    `path` is a CSV, TSV, Parquet or JSON Lines file, a workbook, or a folder of Parquet parts.
     Features are a float32 vector. The target is an index into `classes`, or for regression a float32 vector.
 
     Args:
@@ -38,8 +43,10 @@ class Table(Arrays):
         standardize: Whether to scale numeric features to a mean of 0 and a standard deviation of 1.
         one_hot: Whether categorical columns are one-hot encoded. If not, each holds an index, for an embedding.
         like: The training Table, or the directory of a run trained on it. Reuses its columns and fitted statistics.
+            With `exclude`, the target is not read.
         delimiter, decimal, encoding: The file's delimiter, decimal mark and text encoding. Detected by default.
         header: The number of the header row, from 1, or the column names if the file has no header.
+        sheet: The name of a workbook's sheet. By default, the one that has the columns.
     """
 
     def __init__(
@@ -59,6 +66,7 @@ class Table(Arrays):
         decimal: Literal[".", ","] | None = None,
         encoding: str | None = None,
         header: int | Sequence[str] | None = None,
+        sheet: str | None = None,
     ) -> None:
         from treadle.data.datasets.tables.cells import read_cells
 
@@ -70,12 +78,14 @@ class Table(Arrays):
         fitted = None if like is None else _load_encoding(like)
         if fitted is not None:
             other_target = targets and list(map(name_key, targets)) != list(map(name_key, fitted["targets"]))
-            if other_target or chosen or exclude or kinds or fill is not None or standardize or not one_hot:
+            drops_feature = set(map(name_key, excluded)) & {name_key(each["name"]) for each in fitted["features"]}
+            if other_target or chosen or drops_feature or kinds or fill is not None or standardize or not one_hot:
                 raise ConfigError("like= decides the columns and how they are read. Leave out the other arguments.")
             chosen = [each["name"] for each in fitted["features"]]
             kinds = {each["name"]: "categorical" if "categories" in each else "numeric" for each in fitted["features"]}
             kinds |= dict.fromkeys(fitted["targets"], "categorical" if "classes" in fitted else "numeric")
-        options = _read_options(delimiter, decimal, encoding, header, (*targets, *chosen))
+        options = _read_options(delimiter, decimal, encoding, header, sheet)
+        options = options._replace(required=(*targets, *chosen), optional=tuple(fitted["targets"] if fitted else ()))
         used = set(map(name_key, chosen + targets + (fitted["targets"] if fitted else [])))
         not_numeric = set(map(name_key, excluded + [name for name in kinds if kinds[name] == "categorical"]))
 
@@ -84,9 +94,11 @@ class Table(Arrays):
 
         self._cells = read_cells(self.path, options, may_be_numeric)
         if fitted is None:
-            self._read_columns(targets, chosen, excluded, kinds, fill)
+            self._suspects = self._read_columns(targets, chosen, excluded, kinds, fill)
         else:
-            self._read_columns_like(fitted, kinds)
+            self._suspects = self._read_columns_like(fitted, kinds, excluded)
+        for suspect in self._suspects:
+            warn(suspect.code, suspect.message)
         self.indices: Any = range(len(self._features[0].values))  # which of the file's rows this table holds
         self._encode(fitted or self._fit())
 
@@ -116,9 +128,13 @@ class Table(Arrays):
         self._encode(encoding or self._fit())
         return self
 
-    def _read_columns(self, targets: list[str], chosen: list[str], exclude: list[str], kinds: Any, fill: Any) -> None:
+    def _read_columns(
+        self, targets: list[str], chosen: list[str], exclude: list[str], kinds: Any, fill: Any
+    ) -> list["Suspect"]:
+        """Parse the features and targets, and return what is suspect in them."""
         from treadle.data.datasets.tables.columns import read_column, read_target
-        from treadle.data.datasets.tables.stray_rows import refuse_stray_rows, refuse_units
+        from treadle.data.datasets.tables.stray_rows import refuse_stray_rows, refuse_units, summary_rows
+        from treadle.data.datasets.tables.suspects import dates, decimal_marks, identifiers
 
         cells = self._cells
         targets = [cells.require(name) for name in targets]
@@ -139,25 +155,42 @@ class Table(Arrays):
                 raise ConfigError(f'fill must be a number, "mean" or "median", but is {each!r}.')
         if len(targets) > 1 and any(kinds.get(name) == "categorical" for name in targets):
             raise ConfigError("several targets are amounts, for regression. For classes, give one target.")
-        refuse_stray_rows(cells, [name for name in kinds if kinds[name] == "categorical"])
+        declared = {name for name in kinds if kinds[name] == "categorical"}
+        refuse_stray_rows(cells, declared)
         self._features = [read_column(cells, name, kinds.get(name), may_fill=name in self._fills) for name in names]
         refuse_units(cells, [column.name for column in self._features if column.categories is None])
         if len(targets) > 1:
             kinds |= dict.fromkeys(targets, "numeric")
         self._targets = [read_target(cells, name, kinds.get(name)) for name in targets]
+        columns = self._features + self._targets
+        found = list(dates(cells, self._features, kinds))
+        found += identifiers(cells, self._features, {*(names if chosen else kinds), *(each.column for each in found)})
+        return [*found, *summary_rows(cells, columns, declared), *decimal_marks(cells, columns)]
 
-    def _read_columns_like(self, fitted: Encoding, kinds: Any) -> None:
+    def _read_columns_like(self, fitted: Encoding, kinds: Any, exclude: list[str]) -> list["Suspect"]:
+        """Parse the columns that `fitted` names, and return what is suspect in this file's rows."""
         from treadle.data.datasets.tables.columns import read_column, read_target
-        from treadle.data.datasets.tables.stray_rows import refuse_stray_rows
+        from treadle.data.datasets.tables.stray_rows import refuse_stray_rows, summary_rows
+        from treadle.data.datasets.tables.suspects import decimal_marks
 
         cells = self._cells
-        refuse_stray_rows(cells, [cells.find(name) or name for name in kinds if kinds[name] == "categorical"])
+        refuse_stray_rows(cells, {cells.find(name) or name for name in kinds if kinds[name] == "categorical"})
+        targets = fitted["targets"] if _has_targets(cells, fitted["targets"], exclude) else []
+        if not targets and _fills_an_empty_row(fitted):
+            cells = self._cells = cells.with_empty_rows()
+        if left_out := cells.rows_left_out():
+            note(f"{self.path.name}: left out the blank {'rows' if left_out[1:] else 'row'} {_as_ranges(left_out)}.")
         fills = [(each["name"], "fill" in each) for each in fitted["features"]]
         self._features = [read_column(cells, cells.require(name), kinds[name], may_fill=fill) for name, fill in fills]
-        # A file for prediction may lack the target columns, or have them empty.
-        found = filter(None, map(cells.find, fitted["targets"]))
-        targets = fitted["targets"] if any(np.asarray(cells.text(name)).any() for name in found) else []
         self._targets = [read_target(cells, cells.require(name), kinds[name]) for name in targets]
+        columns = self._features + self._targets
+        known = [*(each.get("categories") for each in fitted["features"]), *[fitted.get("classes")] * len(targets)]
+        declared = {
+            column.name
+            for column, seen in zip(columns, known, strict=True)
+            if seen and {*seen} >= {*(column.categories or ())}
+        }
+        return [*summary_rows(cells, columns, declared), *decimal_marks(cells, columns)]
 
     def _rows(self) -> Any:
         return slice(None) if isinstance(self.indices, range) else self.indices
@@ -189,7 +222,7 @@ class Table(Arrays):
     def _encode(self, encoding: Encoding) -> None:
         """Build this table's tensors from its parsed columns."""
         self._encoding = encoding
-        features = _zeros(len(self.indices), len(self.feature_names), self.path)
+        features = self._zeros()
         start = 0
         for column, fitted in zip(self._features, encoding["features"], strict=True):
             values = self._column_values(column, fitted)
@@ -237,31 +270,55 @@ class Table(Arrays):
             return [f"{fitted['name']}={category}" for category in fitted["categories"]]
         return [fitted["name"]]
 
+    def _zeros(self) -> NDArray[np.float32]:
+        """Allocate the features, or say how to have fewer."""
+        import psutil
 
-def _zeros(rows: int, width: int, path: Path) -> NDArray[np.float32]:
-    import psutil
-
-    if 4 * rows * width > psutil.virtual_memory().total:
+        rows, width = len(self.indices), len(self.feature_names)
+        size = 4 * rows * width
+        with contextlib.suppress(MemoryError):  # a limit on the process, such as `ulimit -v`
+            if size <= psutil.virtual_memory().total:
+                return np.zeros((rows, width), np.float32)
+        widest = max(self._encoding["features"], key=lambda each: len(self._feature_names_of(each)))
+        remedy = "Use fewer rows or columns."
+        if (count := len(self._feature_names_of(widest))) > 1:
+            remedy = f'"{widest["name"]}" has {count:,} categories. Exclude such columns, or give one_hot=False.'
         raise DataError(
-            f"{path} would have {rows:,} rows of {width:,} features, which is more than this machine's memory. "
-            "Exclude columns with many categories, or give one_hot=False."
+            f"{self.path} would have {rows:,} rows of {width:,} features, and their {size / 2**30:,.1f} GiB "
+            f"are more than this machine's memory, or than this process may use. {remedy}"
         )
-    return np.zeros((rows, width), np.float32)
+
+
+def _has_targets(cells: "Cells", targets: list[str], exclude: list[str]) -> bool:
+    """A file for prediction may lack the target columns, or have them empty, or the user may exclude them."""
+    if set(map(name_key, exclude)) & set(map(name_key, targets)):
+        return False
+    return any(np.asarray(cells.text(name)).any() for name in filter(None, map(cells.find, targets)))
+
+
+def _fills_an_empty_row(fitted: Encoding) -> bool:
+    """Whether a row of empty cells is an example: every number has a fill, and training allowed for empty cells."""
+    numeric = [each for each in fitted["features"] if "categories" not in each]
+    if numeric:
+        return all("fill" in each for each in numeric)
+    return all("" in each["categories"] for each in fitted["features"])
+
+
+def _as_ranges(numbers: list[int], most: int = 20) -> str:
+    """Write ascending numbers as in `3, 7 to 9`."""
+    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in group] for _, group in groups]
+    listed = ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs[:most])
+    return f"{listed} and {sum(map(len, runs[most:])):,} more" if runs[most:] else listed
 
 
 def _load_encoding(like: Any) -> Encoding:
-    if isinstance(like, str | Path):
-        file = as_path(like, "like") / FILE
-        try:
-            found = json.loads(file.read_bytes())
-        except (OSError, ValueError) as error:
-            raise DataError(f"cannot read {file}: {error}. like= takes the directory of a run on a Table.") from None
-    else:
-        found = encoding_of(like)
-    if not isinstance(found, dict) or "features" not in found:
+    is_run = isinstance(like, str | os.PathLike)
+    found = stored_encoding(like) if is_run else encoding_of(like)
+    if is_run and found is None:
+        raise DataError(f"{like} has no {FILE}. like= takes the directory of a run on a Table.")
+    if found is None or "features" not in found:
         raise ConfigError(f"like must be a Table, or the directory of a run on one, but is {like!r}.")
-    if found.get("format") != FORMAT:
-        raise DataError(f"{like} has an encoding of format {found.get('format')}. Upgrade Treadle to read it.")
     return found
 
 
@@ -274,13 +331,50 @@ def _names(argument: str, value: Names | None) -> list[str]:
     return list(names)
 
 
-def _read_options(delimiter: Any, decimal: Any, encoding: Any, header: Any, required: tuple[str, ...]) -> FormatOptions:
+def _read_options(delimiter: Any, decimal: Any, encoding: Any, header: Any, sheet: Any) -> FormatOptions:
     if delimiter is not None and not (isinstance(delimiter, str) and len(delimiter.encode()) == 1):
         raise ConfigError(f"delimiter must be one ASCII character, but is {delimiter!r}.")
     one_of("decimal", decimal, (None, ".", ","))
     if header is not None:
         header = _names("header", header) if isinstance(header, list | tuple) else whole_number("header", header)
-    return FormatOptions(delimiter, decimal, encoding, header, required)
+    if not isinstance(sheet, str | None):
+        raise ConfigError(f"sheet must be the name of a sheet, but is {sheet!r}.")
+    return FormatOptions(delimiter, decimal, encoding, header, sheet=sheet)
+
+
+def file_rows(table: Table) -> NDArray[np.int64]:
+    """Return the number in the file of each example's row, as a spreadsheet shows it."""
+    numbers: NDArray[np.int64] = np.asarray(table._cells.rows.filled, np.int64)[table._rows()]
+    return numbers
+
+
+def rows_left_out(table: Table) -> list[int]:
+    """Return the numbers of the file's blank rows, which are no examples."""
+    return table._cells.rows_left_out()
+
+
+def suspects_of(table: Table) -> list["Suspect"]:
+    """Return the likely mistakes of which a Table warned when it was read."""
+    return table._suspects
+
+
+def identifiers_in(path: PathLike, target: Names | None, **options: Any) -> list["Suspect"]:
+    """Return the identifiers among the features of `Table(path, target, **options)`, even if it would refuse them."""
+    from treadle.data.datasets.tables.cells import read_cells
+    from treadle.data.datasets.tables.suspects import identifiers, read_loosely
+
+    if options.get("features"):
+        return []
+    targets = _names("target", target)
+    left_out = set(map(name_key, targets + _names("exclude", options.get("exclude"))))
+    meant = _names("numeric", options.get("numeric")) + _names("categorical", options.get("categorical"))
+    formats = _read_options(*map(options.get, ("delimiter", "decimal", "encoding", "header", "sheet")))
+    with notes_to(lambda _: None), warnings.catch_warnings(action="ignore"):  # the Table itself will say these
+        cells = read_cells(
+            as_path(path), formats._replace(required=tuple(targets)), lambda name: name_key(name) not in left_out
+        )
+        features = [read_loosely(cells, name) for name in cells.names if name_key(name) not in left_out]
+    return identifiers(cells, features, set(map(cells.require, meant)))
 
 
 def group_keys(table: Table, name: str) -> NDArray[Any]:
