@@ -10,8 +10,9 @@ import treadle
 from treadle.cli.flags import Load, flag, parse, reserve_stdout_for_json
 from treadle.core.errors import ConfigError, whole_number
 from treadle.diagnose.report import columns
+from treadle.runs.location import local_path, runs_at
 from treadle.runs.progress import safe_print
-from treadle.runs.stored import find_runs, overview
+from treadle.runs.stored import overview
 
 
 def compare(load: Load, arguments: list[str], name: str, command: str) -> int:
@@ -19,7 +20,7 @@ def compare(load: Load, arguments: list[str], name: str, command: str) -> int:
     own = [
         flag("vary", tuple[str, ...], (), "SETTING=A,B [...]", "The values to try. The first is the baseline."),
         flag("seeds", int, 3, "N", "How many seeds each is trained on, from --seed. (default: 3)"),
-        flag("run_dir", Path | None, None, "DIR", f"Where the runs are kept. (default: runs/{name}-compare)"),
+        flag("run_dir", str | None, None, "DIR", f"Where the runs are kept. (default: runs/{name}-compare)"),
         flag("metric", str | None, None, "COLUMN", "What to compare. (default: the runs' monitor)"),
         flag("mode", Literal["min", "max"] | None, None, None, "Whether less or more of it is better."),
         flag("json", bool, False, None, "Print the result as JSON."),
@@ -36,7 +37,7 @@ def compare(load: Load, arguments: list[str], name: str, command: str) -> int:
             vary[setting] = [parse(lambda: parsed.build, own, flags, command).values[setting] for flags in variants]
     given = parsed.values
     first_seed = parsed.seeding["seed"]
-    folder = given["run_dir"] or Path("runs", f"{name}-compare")
+    folder = local_path(given["run_dir"] or Path("runs", f"{name}-compare"), "the run_dir of a comparison")
     report = treadle.compare(
         parsed.build,
         vary,
@@ -56,13 +57,13 @@ def describe(commands: Any) -> None:
     runs = commands.add_parser("runs", help="list runs, with their status, best score and the settings that differ")
     report = commands.add_parser("report", help="write the HTML report of one run, or of several")
     for parser in (runs, report):
-        parser.add_argument("paths", type=Path, nargs="*", default=[Path("runs")], help="runs, or folders of them")
+        parser.add_argument("paths", nargs="*", default=["runs"], help="runs, or folders of them, here or at a URL")
     runs.add_argument("--json", action="store_true", help="print them as JSON")
-    report.add_argument("--out", "-o", type=Path, metavar="FILE", help="default: report.html, in the one path or here")
+    report.add_argument("--out", "-o", metavar="FILE", help="default: report.html, in the one path or here")
     export = commands.add_parser("export", help="write a run's weights as safetensors")
-    export.add_argument("run_dir", type=Path)
-    export.add_argument("path", type=Path, nargs="?", help="default: model.safetensors, in the run's directory")
-    export.add_argument("--which", choices=("best", "last"), help="default: the best, if the run has one")
+    export.add_argument("run_dir", help="a folder or a URL")
+    export.add_argument("path", nargs="?", help="default: model.safetensors, in the run's directory, or here for a URL")
+    export.add_argument("--which", type=_which, metavar="best|last|STEP", help="default: the best, if the run has one")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -71,11 +72,17 @@ def run(options: argparse.Namespace) -> None:
     elif options.command == "export":
         safe_print(f"Wrote {treadle.export(options.run_dir, options.path, options.which)}.")
     elif options.json:
-        records = [run.record | {"path": str(run.path), "status": run.status} for run in find_runs(options.paths)]
+        records = [run.record | {"path": run.name, "status": run.status} for run in runs_at(options.paths)]
         safe_print(json.dumps(records, indent=2))
     else:
-        rows = overview(find_runs(options.paths))
+        rows = overview(runs_at(options.paths))
         safe_print("\n".join(columns([cell if cell.isprintable() else ascii(cell) for cell in row] for row in rows)))
+
+
+def _which(text: str) -> str | int:
+    if not text.isdecimal() and text not in ("best", "last"):
+        raise argparse.ArgumentTypeError(f"give best, last, or the number of a step, and not {text!r}")
+    return int(text) if text.isdecimal() else text
 
 
 def _extract_vary(arguments: list[str]) -> tuple[list[str], dict[str, list[str]]]:

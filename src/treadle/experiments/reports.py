@@ -5,22 +5,23 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from treadle.core.errors import ConfigError
+from treadle.runs.location import local_path, location_of, runs_at
 from treadle.runs.report.page import FILE, write_page
-from treadle.runs.stored import find_runs
 
 PathLike = str | os.PathLike[str]
 
 
 def report(runs: PathLike | Iterable[PathLike], path: PathLike | None = None) -> Path:
-    """Write one HTML report of all the runs at or below some directories, and return its path.
+    """Write one HTML report of all the runs at or below some directories or URLs, and return its path.
 
-    `path` defaults to `report.html`: in the directory if one is given, and in the working directory if several are.
+    `path` defaults to `report.html`: in the directory if one is given, and otherwise in the working directory.
     """
     paths = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
-    found = find_runs(paths)
+    found = runs_at(paths, for_report=True)
     if not found:
         raise ConfigError("report needs the directory of a run, or a folder that has some.")
-    target = Path(path or (Path(paths[0], FILE) if len(paths) == 1 else FILE)).expanduser()
+    default = location_of(paths[0]).output(FILE) if len(paths) == 1 else Path(FILE)
+    target = local_path(path, "the report") if path else default
     if not write_page(found, target):
         raise ConfigError(f"{target} is there already, and is no report of Treadle's. Give another path (--out).")
     return target

@@ -90,6 +90,7 @@ class FitConfig:
         self.monitor = (best and best.monitor) or f"{next(iter(self.valid), 'valid_')}loss"
         self.train = shard_source(self.train, communicator)
         if self.run_dir is not None:
+            self.config = self.run_dir.without_credentials(self.config)
             self.train.prepare_for_saves()
         self.valid = {prefix: shard_source(source, communicator) for prefix, source in self.valid.items()}
 
