@@ -153,7 +153,8 @@ def test_by_index_it_is_the_first_epoch_with_seed_0(kind):
     expected = flat(Loader(mix, 7, seed=0))
     assert list(map(int, mix)) == flat(DataLoader(mix, 7)) == expected
     assert flat(Loader(mix, 7, sampler=[199, -200, ("web", 5)])) == [expected[199], expected[0], 20_005]
-    assert trainer_for(Weight(1)).predict(Loader(mix, 7, seed=5)).tolist() == expected
+    predicting = trainer_for(Weight(1), step=lambda model, batch: treadle.Output(None, preds=batch))
+    assert predicting.predict(Loader(mix, 7, seed=5)).tolist() == expected
     assert sorted(number for part in split(mix) for number in flat(Loader(part, 7))) == sorted(expected)
     for key in (200, -201, ("web", 90), ("books", 0)):
         with pytest.raises(DataError, match="IndexError"):
