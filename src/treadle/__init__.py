@@ -17,8 +17,8 @@ from treadle.core.ranks import rank, ranks
 from treadle.core.seeds import seed
 from treadle.core.version import __version__
 from treadle.data import Loader
+from treadle.runs.fork import Fork
 from treadle.runs.history import History
-from treadle.training.checkpointing.fork import Fork
 from treadle.training.evaluation.best import Best
 from treadle.training.functions import evaluate, train_batch, train_epoch, train_model
 from treadle.training.job import Job

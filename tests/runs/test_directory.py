@@ -120,6 +120,7 @@ def test_a_run_that_died_before_its_first_save_says_that_it_starts_again(capsys)
 
 @pytest.mark.parametrize("name", ["best.pt", "run.json", "metrics.jsonl"])
 @pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-9])])
+@pytest.mark.filterwarnings(r"ignore:\[log-cut\]")
 def test_a_checkpoint_is_all_that_resuming_needs(name, spoil):
     expected = finished(noisy_job(), run_dir="reference")
     noisy_job(trainer={"callbacks": [stop_at(7)]}).fit(run_dir="run")

@@ -16,8 +16,10 @@ from treadle.training.recipe import Build, build_job, settings_of
 Load = Callable[[], Build]
 
 
-def flag(name: str, kind: Any, default: object, metavar: str | None, text: str) -> inspect.Parameter:
-    described = tyro.conf.arg(help=text, metavar=metavar, help_behavior_hint="")
+def flag(
+    name: str, kind: Any, default: object, metavar: str | None, text: str, spelled: str | None = None
+) -> inspect.Parameter:
+    described = tyro.conf.arg(name=spelled, help=text, metavar=metavar, help_behavior_hint="")
     annotation = Annotated[kind, described, tyro.conf.FlagCreatePairsOff]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
@@ -33,6 +35,11 @@ class Parsed:
     build: Build
     settings: dict[str, Any]  # the arguments for `build`
     values: dict[str, Any]  # of every flag, including the command's own
+
+    @property
+    def own(self) -> dict[str, Any]:
+        """The values of those flags that are the command's alone, as the recipe has no setting of their name."""
+        return {name: value for name, value in self.values.items() if name not in self.settings}
 
     @property
     def seeding(self) -> dict[str, Any]:

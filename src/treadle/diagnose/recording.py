@@ -156,7 +156,7 @@ def record_run(spec: RunSpec) -> Recording:
     engine_of(job.trainer).observe(recorder, recorder.wrap)
     steps = min(spec.steps, job.options.get("steps") or spec.steps)
     every = job.options.get("validate_every") or (steps if length_of(job.train) is None else None)
-    job.fit(steps=steps, run_dir=spec.run_dir, validate_every=every)
+    job.fit(steps=steps, run_dir=spec.run_dir, validate_every=every, time_limit=None, start_from=None)
 
     recording = recorder.recording
     recording.workers = workers_of(job.train) if can_clone(job.train) else None

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -43,9 +44,7 @@ class RunDirectory:
             lock = filelock.FileLock(self.path / ".lock")
             lock.acquire(timeout=0)
         except filelock.Timeout:
-            raise ResumeError(
-                f"{self.path} is in use by another run. Wait for it, stop it, or choose another run_dir."
-            ) from None
+            raise ResumeError(_in_use(self.path)) from None
         except OSError as error:
             raise ConfigError(
                 f"run_dir {self.path} cannot be used: {error.strerror}. Choose a folder that you can write to."
@@ -65,7 +64,7 @@ class RunDirectory:
     def latest(self) -> dict[str, Any] | None:
         """Load the newest intact checkpoint. Returns None if the run has never saved one."""
         stored = read_run(self.path)  # resuming needs only a checkpoint, and rewrites a damaged run.json
-        self.record = stored.record if stored and "versions" in stored.record else {}
+        self.record = _mended(stored.record) if stored and "versions" in stored.record else {}
         problems: list[str] = []
         for step in reversed(self.steps()):
             path = self._path_of(step)
@@ -106,8 +105,11 @@ class RunDirectory:
         """Returns the path at which to read one of the run's files, or None if the run does not have it."""
         return self.path / name if (self.path / name).is_file() else None
 
-    def begin(self, logged_step: int, record: Mapping[str, Any]) -> None:
-        """Clean up after any crash, write `run.json`, and open the log to continue after `logged_step`."""
+    def begin(self, logged_step: int, record: Mapping[str, Any], parent_log: Path | None = None) -> None:
+        """Clean up after any crash, write `run.json`, and open the log to continue after `logged_step`.
+
+        A fork's log begins as a copy of `parent_log`.
+        """
         page.prepare(self.path)  # not in the save thread: a worker forked during an import inherits its lock
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
@@ -116,6 +118,9 @@ class RunDirectory:
             for path in self._damaged:  # renamed, so that they do not count among the checkpoints to keep
                 path.replace(path.with_name(f"{path.name}.damaged"))
         self.update_record({"format": FORMAT, "started": self.record.get("started", _now()), **record})
+        if parent_log is not None:
+            with replacing(self.path / "metrics.jsonl") as copy, parent_log.open("rb") as original:
+                shutil.copyfileobj(original, copy)
         self._log = MetricsLog(self.path / "metrics.jsonl", logged_step)
 
     def update_record(self, changes: Mapping[str, Any]) -> None:
@@ -141,6 +146,12 @@ class RunDirectory:
         """Add a line to `metrics.jsonl`."""
         assert self._log is not None
         self._log.write(record)
+
+    @property
+    def logged_step(self) -> int:
+        """The step of the log's last line, or 0."""
+        assert self._log is not None
+        return self._log.last_step
 
     def columns_logged_at(self, step: int) -> set[str]:
         assert self._log is not None
@@ -206,6 +217,23 @@ class RunDirectory:
                 f"run_dir {self.path} holds no Treadle run, but has {' and '.join(found)}, which a new run "
                 "would overwrite. Choose another run_dir, or move the files."
             )
+
+
+def _in_use(path: Path) -> str:
+    message = f"{path} is in use by another run. Wait for it, stop it, or choose another run_dir."
+    with contextlib.suppress(OSError):
+        if (path / ".lock").stat().st_size:  # where there is no flock, filelock writes the owner into the file
+            message += (
+                " Its file system has no locks, so a run that was killed on another machine looks the same. "
+                f"If that run has ended, delete {path / '.lock'}."
+            )
+    return message
+
+
+def _mended(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A run.json without those entries to build on that an edit has given another type."""
+    kinds = {"warnings": dict, "changes": list, "parent": dict}
+    return {name: value for name, value in record.items() if isinstance(value, kinds.get(name, object))}
 
 
 def _now() -> str:

@@ -24,7 +24,7 @@ _MAY_CHANGE = (
 )
 # Under these prefixes, a name that only one signature has is a change. Elsewhere it only means that another
 # version of torch or Treadle records more or fewer names.
-_STRICT_PREFIXES = ("config.", "model.", "loss_fn.")
+_STRICT_PREFIXES = ("config.", "model.", "loss_fn.", "valid.validate_batches")
 # Changes to these can never be accepted, because the saved state would not load.
 _UNCHANGEABLE = re.compile(r"model\.|loss_fn\.|phases$|(phase\.[^.]+\.)?optimizer\.(class|parameters)$")
 _ABSENT = "(absent)"
@@ -103,10 +103,7 @@ def refuse_unaccepted(changes: list[Change], accepted: Collection[str], run_dir:
     ]
     if not refused:
         return
-    lines = [f"{run_dir} holds a run of another experiment:"]
-    lines += [f"  {name}: was {old}, is now {new}" for name, old, new in refused[:_MAX_LISTED]]
-    if len(refused) > _MAX_LISTED:
-        lines.append(f"  and {len(refused) - _MAX_LISTED} more")
+    lines = [f"{run_dir} holds a run of another experiment:", *_listed(refused)]
     if any({"indices", "values"} & set(change.name.split(".")) for change in refused):
         lines.append("If the data or its split is random, call treadle.seed before making it.")
     lines.append("To start a new run, give another run_dir (--run-dir).")
@@ -120,6 +117,22 @@ def refuse_unaccepted(changes: list[Change], accepted: Collection[str], run_dir:
         if consequence:
             lines.append(consequence)
     raise ResumeError("\n".join(lines))
+
+
+def refuse_unforkable(changes: list[Change], parent: str) -> None:
+    """A fork accepts every change that a resume could."""
+    if refused := [change for change in changes if _UNCHANGEABLE.match(change.name)]:
+        remedy = "Undo the change, or start a new run from its weights alone, with treadle.load_weights."
+        raise ResumeError(
+            "\n".join([f"the saved state of {parent} does not fit this fork:", *_listed(refused), remedy])
+        )
+
+
+def _listed(changes: list[Change]) -> list[str]:
+    lines = [f"  {name}: was {old}, is now {new}" for name, old, new in changes[:_MAX_LISTED]]
+    if len(changes) > _MAX_LISTED:
+        lines.append(f"  and {len(changes) - _MAX_LISTED} more")
+    return lines
 
 
 def _short(name: str) -> str:

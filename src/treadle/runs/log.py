@@ -23,6 +23,10 @@ class MetricsLog:
             self._file.truncate(end)
             self._file.seek(end)
 
+    @property
+    def last_step(self) -> int:
+        return int(self._last.get("step", 0))
+
     def write(self, record: Mapping[str, Any]) -> None:
         """Add a line, or merge the record into the last line if that is for the same step."""
         # JSON has no NaN, and most readers refuse Python's spelling of it.

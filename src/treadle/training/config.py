@@ -2,11 +2,12 @@
 
 import math
 import os
-import re
+import time
 from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
+from treadle.core import durations
 from treadle.core.errors import ConfigError, one_of, whole_number
 from treadle.data.encoding import check_agreement
 from treadle.data.sources.factory import source_for
@@ -15,15 +16,13 @@ from treadle.data.sources.source import BatchSource
 from treadle.data.sources.windows import WindowInfo
 from treadle.distributed.communicator import Communicator
 from treadle.runs.experiment import plain
-from treadle.runs.location import location_of
+from treadle.runs.fork import Fork
+from treadle.runs.location import RunLocation, location_of
 from treadle.training.evaluation.best import Best, unknown_monitor
 from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.position import Budget
 from treadle.training.step.forward import LossForward
 from treadle.training.step.phases import PhaseState, loss_columns, no_eval_step, schedules_of
-
-_DURATION = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?)\s*")
-_SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
 class FitConfig:
@@ -31,6 +30,7 @@ class FitConfig:
 
     Attributes:
         callbacks_score: Whether a callback has `on_evaluate`, and so may add any column to the history.
+        deadline: When `time_limit` will have passed, on the clock of `time.monotonic`.
     """
 
     def __init__(
@@ -50,9 +50,14 @@ class FitConfig:
         best: Best | None,
         keep_checkpoints: int,
         accept_changes: Collection[str],
+        time_limit: str | timedelta | None,
+        keep_every: int | None,
+        validate_batches: int | None,
         save_frozen: bool,
         save_sharded: bool,
+        start_from: Fork | None,
     ) -> None:
+        self.deadline = None if time_limit is None else time.monotonic() + _time_limit(time_limit)
         self.train = source_for(train, "train")
         self.valid = _validation_sources(valid)  # by the prefix of their columns
         self.budget = Budget(_optional("epochs", epochs), _optional("steps", steps))
@@ -60,6 +65,8 @@ class FitConfig:
         self.log_every = whole_number("log_every", log_every)
         self.save_steps, self.save_seconds = _save_interval(save_every)
         self.keep_checkpoints = whole_number("keep_checkpoints", keep_checkpoints)
+        self.keep_every = _optional("keep_every", keep_every)
+        self.validate_batches = _optional("validate_batches", validate_batches)
         one_of("save_frozen", save_frozen, (True, False))
         one_of("save_sharded", save_sharded, (True, False))
         self.save_frozen, self.save_sharded = save_frozen, save_sharded
@@ -84,6 +91,9 @@ class FitConfig:
             check_agreement(self.train.encoding, source.encoding, source.name)
 
         self.run_dir = None if run_dir is None else location_of(run_dir)
+        self.start_from = None if start_from is None else _checked_fork(start_from, self.run_dir)
+        if self.start_from is not None:
+            self.config = location_of(self.start_from.run_dir).without_credentials(self.config)
         self.callbacks_score = callbacks_score
         may_follow_callback = callbacks_score and best is not None and best.monitor is not None
         self.best = best if self.valid or may_follow_callback else None
@@ -122,13 +132,33 @@ def _save_interval(value: object) -> tuple[int | None, float]:
     """`save_every` as a number of steps, or as seconds."""
     if isinstance(value, str) and value.isdecimal():  # as from a command line
         value = int(value)
-    if isinstance(value, timedelta):
-        return None, value.total_seconds()
-    if not isinstance(value, str):
+    if not isinstance(value, str | timedelta):
         return _optional('save_every, unless it is a duration such as "10min",', value), math.inf
-    if match := _DURATION.fullmatch(value.lower()):
-        return None, float(match[1]) * _SECONDS[match[2][0]]
-    raise ConfigError(f'save_every must be a number of steps, or a duration: "30s", "10min", "2h". It is {value!r}.')
+    if (seconds := durations.seconds_in(value)) is None:
+        raise ConfigError(
+            f"save_every must be a number of steps, or a duration: {durations.EXAMPLES}. It is {value!r}."
+        )
+    return None, seconds
+
+
+def _time_limit(value: object) -> float:
+    if (seconds := durations.seconds_in(value)) is None or seconds < 0:
+        raise ConfigError(
+            f'time_limit must be a duration, with its unit: {durations.EXAMPLES}, "11:50:00". It is {value!r}.'
+        )
+    return seconds
+
+
+def _checked_fork(fork: object, run_dir: RunLocation | None) -> Fork:
+    if not isinstance(fork, Fork):
+        raise ConfigError(
+            f'start_from must be a treadle.Fork, as in Fork("runs/first", step=800), not a {type(fork).__name__}.'
+        )
+    if run_dir is not None and location_of(fork.run_dir).path.resolve() == run_dir.path.resolve():
+        raise ConfigError(
+            f"a fork is a new run, and its parent is in {run_dir} already. Give it another run_dir (--run-dir)."
+        )
+    return fork
 
 
 def check_monitor(config: FitConfig, phases: Sequence[PhaseState], evaluator: Evaluator) -> None:

@@ -82,6 +82,7 @@ class Engine:
                 explain_offered(run.config.run_dir),
                 notes_to(progress.summary),
                 self._training(run),
+                contextlib.closing(run.config.train),
                 checkpointer.opened(progress, seed_is_declared=self._declared_seed is not None),
             ):
                 self.seed, self.history, self._encoding = run.seeds.run, run.history, run.config.train.encoding

@@ -22,6 +22,7 @@ from treadle.training.hooks.saving import SaveCheckpoints
 from treadle.training.hooks.schedulers import StepSchedulers
 from treadle.training.hooks.skips import WatchSkips
 from treadle.training.hooks.stop_requests import StopRequests
+from treadle.training.hooks.time_limit import TimeLimit
 from treadle.training.hooks.user_log import UserLog
 from treadle.training.hooks.validation import Validate, Validator
 from treadle.training.loop import Hook, train, training_steps
@@ -52,7 +53,7 @@ class Fit:
         self._trackers = Loggers(callbacks.loggers if communicator.rank == 0 else [])
         self._callbacks = CallbackRunner(callbacks, state.model, records, communicator, run.seeds.of_steps)
         self._has_on_end = callbacks.listen_to("on_end")
-        self._saving = SaveCheckpoints(checkpointer, history, self.requests, every=config.save_steps)
+        self._saving = SaveCheckpoints(checkpointer, history, self.requests, [config.save_steps, config.keep_every])
         is_live = state.device.type == "cpu" and communicator.world_size == 1
         self._progress = ShowProgress(progress, position, meter, records, config.run_dir, is_live)
 
@@ -105,6 +106,7 @@ class Fit:
             WatchSkips(position, run.length.window_size),
             schedulers,
             self._callbacks,
+            *([] if config.deadline is None else [TimeLimit(config.deadline, self.requests.stop)]),
             validation,
             self._log,
             self._saving,

@@ -33,10 +33,7 @@ class Hook(Protocol):
 
 
 def train(steps: Iterable[StepResult], hooks: Sequence[Hook], should_stop: Callable[[], bool]) -> None:
-    """Make the steps and run the hooks after each, until there are no more or `should_stop()`.
-
-    To end a run on a condition of your own, such as a time limit, write a hook that calls `StopRequests.stop`.
-    """
+    """Make the steps and run the hooks after each, until there are no more or `should_stop()`."""
 
     def run_hooks(result: StepResult) -> None:
         for hook in hooks:

@@ -23,7 +23,7 @@ class Position:
 
     def advance(self, result: StepResult) -> None:
         """Move past a window of batches."""
-        self.batch += len(result.window.numbers)
+        self.pass_over(len(result.window.numbers), result.window.ends_epoch)
         if result.stepped:
             self.step += 1
             self.idle = 0
@@ -31,7 +31,11 @@ class Position:
             self.idle += 1
         if result.dropped_for:
             self.skipped += 1
-        if result.window.ends_epoch:
+
+    def pass_over(self, batches: int, ends_epoch: bool) -> None:
+        """Move on in the data."""
+        self.batch += batches
+        if ends_epoch:
             self.epoch += 1
             self.batch = 0
 

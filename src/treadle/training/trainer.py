@@ -14,6 +14,7 @@ from torch import nn
 
 from treadle.core.errors import ConfigError
 from treadle.data.sources.factory import check_batches, first_example, for_prediction, source_for
+from treadle.runs.fork import Fork
 from treadle.runs.history import History
 from treadle.training.engine import Engine
 from treadle.training.evaluation.analysis import Analysis
@@ -128,8 +129,12 @@ class Trainer:
         best: Best | None = _LOWEST_LOSS,
         keep_checkpoints: int = 2,
         accept_changes: Collection[str] = (),
+        time_limit: str | timedelta | None = None,
+        keep_every: int | None = None,
+        validate_batches: int | None = None,
         save_frozen: bool = True,
         save_sharded: bool = False,
+        start_from: Fork | None = None,
     ) -> History:
         """Train, or continue the run in `run_dir`, and return its history.
 
@@ -137,7 +142,7 @@ class Trainer:
             train: A `Loader`, a stock `DataLoader`, or any iterable of batches.
             valid: The same, or `{name: loader}`.
             epochs, steps: Totals for the run. Give at least one; the first reached ends it.
-            run_dir: Where to keep checkpoints and logs. A run that is there already continues.
+            run_dir: Where to keep checkpoints and logs: a folder or a URL. A run that is there already continues.
             config: Settings to record, and to compare when resuming: a dict, dataclass or Namespace.
             validate_every: In steps. By default, validation is at the end of each epoch.
             save_every: In steps, or a duration. A run also saves after each validation and at its end.
@@ -145,8 +150,12 @@ class Trainer:
             best: What counts as the best model, and when to stop early. None keeps the last weights.
             keep_checkpoints: How many of the newest checkpoints to keep.
             accept_changes: Names of differences from the saved run that it should continue with.
+            time_limit: A duration for this call, such as "11h". Then it saves, and returns with the status "stopped".
+            keep_every: In steps: milestones, whose checkpoints are never deleted.
+            validate_batches: Score only the first so many batches of each validation set.
             save_frozen: False leaves out of checkpoints the parameters that have never trained, as with LoRA.
             save_sharded: True has each rank write its own shards of a sharded model, instead of gathering them.
+            start_from: A `Fork` of another run. Once this run has a checkpoint of its own, it resumes from that.
         """
         return self._engine.fit(
             train,
@@ -161,8 +170,12 @@ class Trainer:
             best=best,
             keep_checkpoints=keep_checkpoints,
             accept_changes=accept_changes,
+            time_limit=time_limit,
+            keep_every=keep_every,
+            validate_batches=validate_batches,
             save_frozen=save_frozen,
             save_sharded=save_sharded,
+            start_from=start_from,
         )
 
     def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:

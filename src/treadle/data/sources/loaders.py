@@ -25,6 +25,7 @@ from treadle.data.readers.changed_shards import shard_names
 from treadle.data.readers.order import samplers_of
 from treadle.data.readers.replay import hash_of, remedy_for, sample_of
 from treadle.data.readers.sizes import ResizedBatches, examples_before
+from treadle.data.sources.clone import is_map_style
 from treadle.data.sources.counting import with_sizes
 from treadle.data.sources.source import BatchSource
 from treadle.distributed.communicator import ALL, Share
@@ -184,6 +185,16 @@ class LoaderSource(_DatasetSource):
         except Exception:
             self._loaded_state = before
             raise
+
+    def skip(self, seed: int, epoch: int, start: int, most: int, *, pin: bool = False) -> tuple[int, bool]:
+        """Batches that are read by index need not be loaded, so one that cannot be loaded can be skipped too."""
+        length = self.epoch_length
+        if length is None or self._stateful is not None or self.samplers or not is_map_style(self.data):
+            return super().skip(seed, epoch, start, most, pin=pin)
+        count = min(most, length - start)
+        if start + count == length:
+            self._earlier = ()
+        return count, start + count == length
 
     def state_dict(self) -> dict[str, Any]:
         of_order = pipeline_of(self.data).order.state_dict() if self._may_be_keyed else {}

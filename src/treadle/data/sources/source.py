@@ -126,6 +126,13 @@ class BatchSource:
                 raise DataError(self.why_empty())
         return window, ended
 
+    def skip(self, seed: int, epoch: int, start: int, most: int, *, pin: bool = False) -> tuple[int, bool]:
+        """Pass over some batches from `start`, and return how many, and whether the epoch has ended."""
+        if not self.is_open:
+            self.open(seed, epoch, start, pin=pin)
+        window, ended = self.take(1)
+        return len(window), ended
+
     def epoch(self, seed: int, *, pin: bool = False) -> Batches:
         """All batches of epoch 0, the same each time, for evaluation."""
         return self._whole_epoch(seed, pin, 1, self._generators)

@@ -1,7 +1,7 @@
-"""Resuming a run from its directory, and saving it there in the background.
+"""Saving a run in its directory, in the background.
 
-What a checkpoint holds is in `run_state.py`, and when one is saved in `hooks/saving.py`. The file format, the rule for
-which are kept and the directory itself are in `treadle.runs`.
+How it is loaded is in `opening.py`, what a checkpoint holds in `run_state.py`, and when one is saved in
+`hooks/saving.py`. The file format, the rule for which are kept and the directory itself are in `treadle.runs`.
 """
 
 import contextlib
@@ -12,22 +12,20 @@ from typing import Any
 
 import torch
 
-from treadle.core.errors import CheckpointError, ResumeError, warnings_kept_in
-from treadle.data import encoding
+from treadle.core.errors import CheckpointError, NonFiniteError, warnings_kept_in
 from treadle.distributed.sharding import gathered
 from treadle.runs.async_writer import AsyncWriter
 from treadle.runs.directory import RunDirectory
-from treadle.runs.environment import environment, git_state
-from treadle.runs.experiment import Change
-from treadle.runs.media import Media, drop_media_after, media_files, save_media
+from treadle.runs.environment import environment
+from treadle.runs.media import Media, media_files, save_media
 from treadle.runs.portable import portable
 from treadle.runs.progress import Progress
 from treadle.runs.retention import Retention
 from treadle.training.checkpointing.final_weights import changed_weights_saved
-from treadle.training.checkpointing.resume import resume
-from treadle.training.checkpointing.run_state import RunState, resume_line, summary_of
+from treadle.training.checkpointing.forking import start_fork
+from treadle.training.checkpointing.opening import Opened, Opener, check_new_run
+from treadle.training.checkpointing.run_state import RunState, summary_of
 from treadle.training.checkpointing.signature import signature_of
-from treadle.training.mistakes.rates import check_schedule_length
 
 _BETWEEN_REPORTS = 30.0  # seconds, while a run is under way
 
@@ -46,8 +44,11 @@ class Checkpointer:
         self._warnings: dict[str, str] = {}
         self._save_due = math.inf
         self._report_due = time.perf_counter() + _BETWEEN_REPORTS
+        self._saved_time = -math.inf
         self._saved_at: object = None
         self._saved_best: object = None
+        self._retention = Retention(run.config.keep_checkpoints)
+        self._parent: dict[str, Any] | None = None  # if the run is a fork
         self._has_unreported = False  # whether anything has been logged since `finish` wrote the report
         # Refuse now, and not at the first save, any state that a checkpoint cannot hold.
         portable({**run.state.state_dict(), "callbacks": run.callbacks.state_dict()}, move=None)
@@ -57,13 +58,17 @@ class Checkpointer:
     def opened(self, progress: Progress, seed_is_declared: bool) -> Iterator[None]:
         """A context in which the directory is locked, and the run that was there, if any, has been loaded."""
         with self._directory.owned() if self._writes else contextlib.nullcontext(), warnings_kept_in(self._warnings):
-            self._open(progress, seed_is_declared)
+            opened = self._open(progress, seed_is_declared)
             self._warnings |= self._directory.record.get("warnings") or {}
             try:
+                if opened.saves_at_once:
+                    self.save()
                 yield
             except BaseException as error:
                 with contextlib.suppress(CheckpointError):  # the first failure is the one to report
                     self._writer.wait()
+                if isinstance(error, NonFiniteError):
+                    self._update_record({"failed_step": getattr(error, "step", None)})
                 self.finish("failed" if isinstance(error, Exception) else "interrupted")
                 raise
             finally:
@@ -92,10 +97,14 @@ class Checkpointer:
         """Whether the duration in `save_every` has passed since the last save, by this rank's clock."""
         return time.perf_counter() >= self._save_due
 
+    def save_within(self, seconds: float) -> None:
+        """Make a save overdue once the last is so many seconds old."""
+        self._save_due = min(self._save_due, self._saved_time + seconds)
+
     def save(self) -> None:
         """Start to write a checkpoint, unless the last one is up to date."""
         run, position = self._run, self._run.position
-        if self._saved_at == self._place() or position.step == position.batch == position.epoch == 0:
+        if self._saved_at == self._place():
             return
         with run.meter.paused():
             run.guard.check_weights(position.step)
@@ -106,7 +115,8 @@ class Checkpointer:
                 checkpoint |= {"experiment": self._signature, "environment": self._environment}
                 self._start_writing(checkpoint, copies)
         self._saved_at = self._place()
-        self._save_due = time.perf_counter() + run.config.save_seconds
+        self._saved_time = time.perf_counter()
+        self._save_due = self._saved_time + run.config.save_seconds
 
     def raise_if_failed(self) -> None:
         """Raise the error of a save that has failed in the background."""
@@ -144,7 +154,9 @@ class Checkpointer:
     def _start_writing(self, checkpoint: dict[str, Any], copies: set[int]) -> None:
         step, best = self._run.position.step, self._run.best_model
         summary = summary_of(self._run) | {"warnings": dict(self._warnings)}
-        retention = Retention(self._run.config.keep_checkpoints)
+        retention = self._retention = self._retention.with_saved([step])
+        checkpoint |= {"milestones": sorted(retention.milestones), "parent": self._parent}
+        checkpoint |= {"log_reaches": self._directory.logged_step}
         # The best model is a copy already.
         checkpoint = self._writer.snapshot(checkpoint | {"best": None}, copies) | {"best": checkpoint["best"]}
 
@@ -166,60 +178,14 @@ class Checkpointer:
             with contextlib.suppress(CheckpointError):
                 self._directory.update_record(changes)
 
-    def _open(self, progress: Progress, seed_is_declared: bool) -> None:
-        run, changes = self._run, list[Change]()
-        checkpoint = self._latest()
-        if checkpoint is None:
-            _check_new_run(run)
-            if self._directory.record:
-                progress.say(f"{run.config.run_dir} ended before its first checkpoint. Starting from step 0.")
-        else:
-            if not seed_is_declared:
-                self._signature["seed"] = checkpoint["experiment"]["seed"]
-            saved_batch = checkpoint["position"]["batch"]
-            changes = resume(run, self._signature, checkpoint)
-            progress.say(resume_line(run, changes, saved_batch, checkpoint["environment"], self._environment))
-            self._saved_at = None if changes and not run.is_over else self._place()
-            if run.is_over:  # nothing will be trained, so the signature stays that of what made the run
-                self._signature = checkpoint["experiment"]
-        if self._writes:
-            self._begin_writing(changes, is_resumed=checkpoint is not None)
+    def _open(self, progress: Progress, seed_is_declared: bool) -> Opened:
+        run = self._run
+        opened = Opener(run, self._directory, self._signature, self._environment, progress, seed_is_declared).open()
+        self._signature, self._retention, self._parent = opened.signature, opened.retention, opened.parent
+        self._saved_at = None if opened.is_unsaved else self._place()
+        self._saved_best = run.best_model
         self._save_due = time.perf_counter() + run.config.save_seconds
-
-    def _latest(self) -> dict[str, Any] | None:
-        """The newest checkpoint, which rank 0 sends to the others, since their machines need not see its directory."""
-        newest = self._communicator.all_gather_object(max(self._directory.steps(), default=-1))
-        if max(newest) > newest[0]:
-            raise ResumeError(
-                f"rank {newest.index(max(newest))} finds step-{max(newest):08d}.pt in {self._run.config.run_dir}, and "
-                "rank 0, which keeps the run, does not. Put run_dir where all machines share it, or copy it to that "
-                "of rank 0."
-            )
-        return self._communicator.broadcast(self._directory.latest() if self._writes else None)
-
-    def _begin_writing(self, changes: list[Change], *, is_resumed: bool) -> None:
-        run, directory, best = self._run, self._directory, self._run.best_model
-        record = {"status": "running", "config": run.config.config, **self._environment, "git": git_state()}
-        record |= {"seed": run.seeds.run, **(summary_of(run) if is_resumed else {})}
-        if is_resumed and run.is_over:
-            record = {} if directory.record else record
-        elif changes:
-            accepted = [{"step": run.position.step, **change._asdict()} for change in changes]
-            record["changes"] = [*directory.record.get("changes", []), *accepted]
-        if directory.record.get("step") != directory.saved_step:  # take back what `record_unsaved` wrote
-            record |= summary_of(run) | dict.fromkeys(["step", "saved_step"], run.position.step if is_resumed else None)
-            if best is None:
-                directory.remove_best()
-        if not run.is_over:  # it trains on, so those weights are out of date
-            directory.remove_final()
-        last_step = run.position.step if is_resumed else -1
-        directory.begin(last_step, record)
-        drop_media_after(directory.path, last_step)
-        if best is not None and directory.holds_best(best["step"], best["score"]):
-            self._saved_best = best
-        self._save_best(best)
-        if run.config.train.encoding is not None and not (run.is_over and changes):
-            directory.save_json(encoding.FILE, run.config.train.encoding)
+        return opened
 
     def _save_best(self, best: dict[str, Any] | None) -> None:
         if best is not None and best is not self._saved_best:
@@ -241,7 +207,12 @@ class NoCheckpointer(Checkpointer):
 
     @contextlib.contextmanager
     def opened(self, progress: Progress, seed_is_declared: bool) -> Iterator[None]:
-        _check_new_run(self._run)
+        run = self._run
+        if run.config.start_from is None:
+            check_new_run(run)
+        else:
+            signature = run.communicator.broadcast(signature_of(run))
+            progress.say(str(start_fork(run, run.config.start_from, signature, seed_is_declared)))
         yield
 
     def is_overdue(self) -> bool:
@@ -253,6 +224,8 @@ class NoCheckpointer(Checkpointer):
     def log(self, line: Mapping[str, Any]) -> None: ...
 
     def save_media(self, step: int, name: str, media: Media) -> None: ...
+
+    def save_within(self, seconds: float) -> None: ...
 
     def save(self) -> None: ...
 
@@ -269,11 +242,6 @@ def checkpointer_for(run: RunState) -> Checkpointer:
     if run.config.run_dir is None:
         return NoCheckpointer(run)
     return Checkpointer(run, run.config.run_dir.to_write())
-
-
-def _check_new_run(run: RunState) -> None:
-    for phase in run.state.phases:
-        check_schedule_length(phase, run.length)
 
 
 def _share_equal_weights(best: Mapping[str, Any], last: dict[str, Any]) -> None:

@@ -9,7 +9,9 @@ from typing import Any
 
 from treadle.core.errors import ResumeError
 from treadle.core.modules import bare_state
-from treadle.runs.experiment import Change, changes_between, refuse_unaccepted
+from treadle.runs.experiment import Change, changes_between, refuse_unaccepted, refuse_unforkable
+from treadle.runs.fork import Fork
+from treadle.runs.location import location_of
 from treadle.training.checkpointing.data_position import data_after_changes
 from treadle.training.checkpointing.run_state import EPOCH_RESTARTS, RunState
 from treadle.training.checkpointing.signature import Signature, prefix_of, setting_name
@@ -19,20 +21,34 @@ from treadle.training.step.phases import PhaseState
 from treadle.training.step.schedules import differing_rate
 
 
-def resume(run: RunState, signature: Signature, checkpoint: dict[str, Any]) -> list[Change]:
-    """Load a checkpoint into the run, or refuse it. Returns the changes, which are allowed or accepted."""
+def resume(run: RunState, signature: Signature, checkpoint: dict[str, Any], fork: Fork | None = None) -> list[Change]:
+    """Load a checkpoint into the run, or refuse it. Returns the changes, which are allowed or accepted.
+
+    With `fork`, the checkpoint is the parent's, and every change that can be accepted is.
+    """
     changes = changes_between(checkpoint["experiment"], signature)
     if checkpoint["best"] is None or checkpoint["best"]["best"] is None:  # nothing depends on the rule yet
         changes = [change for change in changes if change.name != "best"]
     changes += _changed_rates(run, checkpoint, changes)
     data_entries = data_after_changes(run, checkpoint, changes)
     restarts = "position" in data_entries and checkpoint["position"]["batch"] > 0
-    refuse_unaccepted(changes, run.config.accept_changes, str(run.config.run_dir), EPOCH_RESTARTS if restarts else "")
+    accepted = list(run.config.accept_changes)
+    if fork is None:
+        refuse_unaccepted(changes, accepted, str(run.config.run_dir), EPOCH_RESTARTS if restarts else "")
+    else:
+        refuse_unforkable(changes, str(location_of(fork.run_dir)))
+        if fork.restart_schedule or any("schedule." in change.name for change in changes):
+            accepted.append("schedule")
     checkpoint |= data_entries
     _refuse_other_groups(run, checkpoint)
     changed = {change.name for change in changes}
     phases = list(zip(run.state.phases, checkpoint["updates"], strict=True))
-    replays = [_apply_new_settings(run, phase, saved, checkpoint["position"], changed) for phase, saved in phases]
+    if fork is not None and fork.restart_schedule:
+        for phase, saved in phases:
+            _restart_schedule(phase, saved)
+    accepts_schedule = "schedule" in accepted
+    position = checkpoint["position"]
+    replays = [_apply_new_settings(phase, saved, position, changed, accepts_schedule) for phase, saved in phases]
     _forget_outdated(run, checkpoint, changed)
     changes += run.state.micro_batch.changes_since(checkpoint.get("micro_batch"))  # which need no accepting
 
@@ -41,7 +57,7 @@ def resume(run: RunState, signature: Signature, checkpoint: dict[str, Any]) -> l
         run.load_users_objects(checkpoint)
         return changes
     for (phase, saved), ticks in zip(phases, replays, strict=True):
-        _check_schedule(run, phase, saved, checkpoint["budget"], ticks)
+        _check_schedule(run, phase, saved, checkpoint["budget"], ticks, accepts_schedule)
     run.load_users_objects(checkpoint)
     for phase, ticks in zip(run.state.phases, replays, strict=True):
         if phase.schedule is not None:
@@ -72,7 +88,9 @@ def _changed_rates(run: RunState, checkpoint: Mapping[str, Any], known: list[Cha
         run.callbacks.load_state_dict(before)
 
 
-def _check_schedule(run: RunState, phase: PhaseState, saved: Any, old_budget: Mapping[str, Any], replayed: int) -> None:
+def _check_schedule(
+    run: RunState, phase: PhaseState, saved: Any, old_budget: Mapping[str, Any], replayed: int, is_accepted: bool
+) -> None:
     """Refuse to extend a run past the end of its schedule, and check the schedule's length as for a new run."""
     if phase.schedule is None:
         return
@@ -80,12 +98,13 @@ def _check_schedule(run: RunState, phase: PhaseState, saved: Any, old_budget: Ma
     done = saved["schedule"]["scheduler"].get("last_epoch", 0) if is_loaded else phase.schedule.done() + replayed
     totals = [(old_budget[unit], new) for unit, new in run.config.budget.state_dict().items()]
     is_extended = any(old is not None and (new is None or new > old) for old, new in totals)
-    if is_extended and "schedule" not in run.config.accept_changes:
+    if is_extended and not is_accepted:
         is_at_zero = is_loaded and {bool(group.get("lr", 1)) for group in saved_groups(saved["optimizer"])} == {False}
         if is_at_zero or overrun(phase, run.length, done):
             raise ResumeError(
-                f"extending {run.config.run_dir} would take it past the end of its learning-rate schedule, where the "
-                "rate stays at zero, climbs back or fails.\nGive the scheduler the new length, and pass "
+                f"extending {run.config.run_dir or 'the run'} would take it past the end of its learning-rate "
+                "schedule, where the rate stays at zero, climbs back or fails.\nGive the scheduler the new "
+                "length, and pass "
                 "accept_changes=['schedule'] (--accept-changes schedule) to follow that from here. Or start a new "
                 "run in another run_dir (--run-dir)."
             )
@@ -119,8 +138,18 @@ def _forget_outdated(run: RunState, checkpoint: dict[str, Any], changed: set[str
                 plateau |= {"best": plateau["mode_worse"], "num_bad_epochs": 0}
 
 
+def _restart_schedule(phase: PhaseState, saved: Any) -> None:
+    """Edit a phase's saved state so that its scheduler, and the rates, are as the user has built them."""
+    if phase.schedule is None:
+        return
+    saved["schedule"] = phase.schedule.state_dict()
+    for group, saved_group in zip(phase.optimizer.param_groups, saved_groups(saved["optimizer"]), strict=False):
+        for key in group.keys() - {"params", "param_names", *progress_keys(phase.optimizer)}:
+            saved_group[key] = copy.copy(group[key])
+
+
 def _apply_new_settings(
-    run: RunState, phase: PhaseState, saved: Any, position: Mapping[str, int], changed: set[str]
+    phase: PhaseState, saved: Any, position: Mapping[str, int], changed: set[str], accepts_schedule: bool
 ) -> int:
     """Edit a phase's saved state so that accepted settings take effect. Returns the scheduler ticks to replay.
 
@@ -130,7 +159,7 @@ def _apply_new_settings(
     names = {name.removeprefix(prefix_of(phase)) for name in changed}
     schedule = phase.schedule
     has_new_schedule = any(name.startswith("schedule.") for name in names)
-    has_new_rates = any(name.startswith("optimizer.") for name in names) or "schedule" in run.config.accept_changes
+    has_new_rates = any(name.startswith("optimizer.") for name in names) or accepts_schedule
     replays = schedule is not None and schedule.unit != "validation" and (has_new_schedule or has_new_rates)
     starts_afresh, progress = replays or "schedule.class" in names, progress_keys(phase.optimizer)
     pairs = zip(phase.optimizer.param_groups, saved_groups(saved["optimizer"]), strict=False)

@@ -21,7 +21,7 @@ from treadle.training.step.phases import PhaseState
 
 Signature = dict[str, Any]
 
-_CONTENT = ("length", "indices", "values", "files", "weights", "sources")  # batching does not change a score
+_CONTENT = ("length", "indices", "values", "files", "weights", "sources")  # in the description of a dataset
 _NOT_SETTINGS = ("params", "param_names", "initial_lr", "train_mode")  # among the entries of a parameter group
 
 # For each optimizer that a run has used: the settings that it started with, and those that it left.
@@ -45,10 +45,16 @@ def signature_of(run: RunState) -> Signature:
         "ema": None if state.average is None else ema_setting(state.average.rule),
         "train": config.train.describe(),
         "valid.sets": list(valid),
-        **{name: {k: v for k, v in data.items() if k.startswith(_CONTENT)} for name, data in valid.items()},
+        **{name: _what_is_scored(data, config.validate_batches) for name, data in valid.items()},
+        **({"valid.validate_batches": config.validate_batches} if valid and config.validate_batches else {}),
         "best": None if run.best is None else f"{run.best.mode} {run.best.monitor}",
     }
     return flattened(signature) | _initial_settings(state)
+
+
+def _what_is_scored(description: Mapping[str, Any], batches: int | None) -> dict[str, Any]:
+    """How a validation set is batched does not change its score, unless only its first batches count."""
+    return {name: value for name, value in description.items() if batches or name.startswith(_CONTENT)}
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -87,7 +88,8 @@ class Validator:
             batches = source.epoch(self.seeds.valid[prefix], pin=self.state.device.type == "cuda")
             with contextlib.closing(batches):
                 columns_of = functools.partial(self.columns.of_metric, prefix)
-                of_set = self.evaluator.evaluate(batches, self.seeds.run, self.between_batches, results, columns_of)
+                first = itertools.islice(batches, self.config.validate_batches)
+                of_set = self.evaluator.evaluate(first, self.seeds.run, self.between_batches, results, columns_of)
             scores |= {prefix + name: value for name, value in of_set.items()}
             results = None  # the report analyses the first set only
         return scores

@@ -1,9 +1,9 @@
 """A new run that starts from another run's checkpoint."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from treadle.core.errors import whole_number
+from treadle.core.errors import ConfigError, one_of, whole_number
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,15 @@ class Fork:
         restart_schedule: Whether the new scheduler starts at that step, as for a decay from a milestone.
     """
 
-    run_dir: str | os.PathLike[str]
+    run_dir: str | os.PathLike[str] = field(repr=False)  # a URL may hold credentials
     step: int | None = None
     skip_batches: int = 0
     restart_schedule: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.run_dir, str | os.PathLike) or self.run_dir == "":
+            raise ConfigError(f'Fork takes the run_dir of a run first, as in "runs/first", but got {self.run_dir!r}.')
         if self.step is not None:
             whole_number("Fork's step", self.step, least=0)
         whole_number("skip_batches", self.skip_batches, least=0)
+        one_of("restart_schedule", self.restart_schedule, (True, False))
