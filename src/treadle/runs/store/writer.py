@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from treadle.core.errors import CheckpointError, ConfigError, note, warn
@@ -80,9 +81,9 @@ class StoreWriter(RunDirectory):
     def outdated(self, retention: Retention) -> list[int]:
         return retention.to_delete(self.steps())
 
-    def begin(self, logged_step: int, record: Mapping[str, Any]) -> None:
+    def begin(self, logged_step: int, record: Mapping[str, Any], parent_log: Path | None = None) -> None:
         assert self._store is not None
-        super().begin(logged_step, record)
+        super().begin(logged_step, record, parent_log)
         drop_media_after(self.path, logged_step)  # before they can be uploaded
         self._mirror = self._take_over(self._store, logged_step)
         self._uploader = Uploader(self._mirror)
