@@ -104,6 +104,20 @@ def table(folder):
     print(f"A million rows: Table {ours:.2f} s, pyarrow {theirs:.2f} s: {spread}, aim 3x at most", flush=True)
 
 
+def wide(folder):
+    """Reading a file with like=, at 500 and 5,000 columns."""
+    readers = []
+    for width in (500, 5000):
+        columns = {f"x{k}": values for k, values in enumerate(np.random.default_rng(0).normal(size=(width, 20)))}
+        pyarrow.csv.write_csv(pyarrow.table(columns), path := folder / f"wide-{width}.csv")
+        readers.append(functools.partial(Table, path, like=Table(path)))
+    pairs = [[seconds(read) for read in readers] for _ in range(ROUNDS)]
+    narrow, broad = map(statistics.median, zip(*pairs, strict=True))
+    ratios = [b / a for a, b in pairs]
+    spread = f"{statistics.median(ratios):.1f}x the time ({min(ratios):.1f} to {max(ratios):.1f})"
+    print(f"like=: 500 columns {narrow:.2f} s, 5,000 columns {broad:.2f} s: {spread}, aim 12x at most", flush=True)
+
+
 def write_lines(path, count):
     path.write_text(
         "".join(f"Line {number} of some text, which is about as long as a sentence.\n" for number in range(count))
@@ -155,5 +169,5 @@ if __name__ == "__main__":
     import sys
 
     with tempfile.TemporaryDirectory() as scratch:
-        for part in sys.argv[1:] or ["photos", "table", *["growth"] * (sys.platform == "linux")]:
-            {"photos": photos, "table": table, "growth": growth}[part](Path(scratch))
+        for part in sys.argv[1:] or ["photos", "table", "wide", *["growth"] * (sys.platform == "linux")]:
+            {"photos": photos, "table": table, "wide": wide, "growth": growth}[part](Path(scratch))

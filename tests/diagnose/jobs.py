@@ -1,6 +1,8 @@
 """Jobs with one mistake planted in each, and healthy ones of many kinds."""
 
 import functools
+import warnings
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -168,7 +170,17 @@ def padded_tokens():
 REGRESSION = {"make": amounts, "loss": nn.MSELoss()}
 BINARY = {"make": functools.partial(points, classes=2), "loss": nn.BCEWithLogitsLoss()}
 
+
 # Those that `fit` warns of.
+def from_table(name, cell, last=""):
+    """A job on a table of two measurements, a class, and the column `name`. `cell` makes that from a row's number."""
+    rows = [f"{cell(k)},{a},{b},{'ab'[a > b]}" for k, (a, b) in enumerate(torch.randint(99, (160, 2)).tolist())]
+    Path("t.csv").write_text("\n".join([f"{name},a,b,kind", *rows, last]))
+    with warnings.catch_warnings(action="ignore"):
+        table = treadle.data.Table("t.csv", "kind", standardize=True)
+        return job(nn.Sequential(nn.Linear(len(table.feature_names), 32), nn.ReLU(), nn.Linear(32, 2)), table)
+
+
 CHEAP = [
     ("params-not-optimized", lambda: job(optimizer=lambda model: AdamW(model[2].parameters(), 0.01))),
     ("params-not-optimized", lambda: job(Listed())),
@@ -203,6 +215,10 @@ CHEAP = [
 ]
 PLANTED = [
     *CHEAP,
+    ("identifier", lambda: from_table("Unnamed: 0", str)),
+    ("date-column", lambda: from_table("sold", lambda k: 20240101 + k % 28)),
+    ("summary-row", lambda: from_table("shop", lambda k: "NS"[k % 2], last="Average,0,0,a")),
+    ("decimal-mark", lambda: from_table("c,answers", lambda k: f'1.{k % 9}25,"1,{k % 3}"')),
     ("softmax-twice", lambda: job(loss=nn.NLLLoss())),
     ("softmax-twice", lambda: job(mlp(nn.Sigmoid(), Apply(lambda x: x[:, :4])))),
     ("shape-broadcast", lambda: job(step=masks)),

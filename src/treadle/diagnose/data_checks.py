@@ -1,4 +1,4 @@
-"""Mistakes that show in a sample of the data: sorted labels, random validation data, and leaks."""
+"""Mistakes that show in a sample of the data: sorted labels, random validation data, leaks, suspect tables."""
 
 import itertools
 import math
@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from treadle.core.batch import fields_of, leaves_of
 from treadle.core.digests import digest
+from treadle.data.datasets.tables.table import Table, suspects_of
+from treadle.data.protocol import walk, wrapped_by
 from treadle.data.sources.clone import arguments_of
 from treadle.diagnose.origins import shared_origins
 from treadle.diagnose.random_tasks import is_random_by_design
 from treadle.diagnose.samples import MOST_EXAMPLES, Sample
-from treadle.training.mistakes.finding import Finding
+from treadle.training.mistakes.finding import Finding, some
 from treadle.training.mistakes.loaders import is_in_order, leak
 from treadle.training.mistakes.random_examples import ignores_index
 
@@ -41,6 +44,7 @@ Summaries = list[ExampleSummary]
 
 def data_findings(train: Sample, valids: Sequence[Sample], *, has_targets: bool) -> Iterator[Finding]:
     """`has_targets` says that validation's loss is one of torch's, which compares predictions with targets."""
+    yield from _suspect_tables([train, *valids])
     yield from _sorted_order(train)
     # Under one seed, two sets that make up their examples would make up the same ones.
     trained = _summaries(train, seed=2 if ignores_index(train.data) else 0) if valids else []
@@ -51,6 +55,21 @@ def data_findings(train: Sample, valids: Sequence[Sample], *, has_targets: bool)
         if not _are_lookups(train, valid):
             yield from _copies(train, trained, valid, seen)
         yield from _unseen_classes(trained, valid, seen)
+
+
+def _suspect_tables(samples: Sequence[Sample]) -> Iterator[Finding]:
+    """Report what the job's Tables warned of when they were read, with one finding for each code."""
+    datasets = (part for sample in samples for part in walk(getattr(sample.data, "dataset", None), _datasets_in))
+    suspects = dict.fromkeys(each for part in datasets if isinstance(part, Table) for each in suspects_of(part))
+    for code in {suspect.code for suspect in suspects}:
+        first, *others = (suspect for suspect in suspects if suspect.code == code)
+        columns = list(dict.fromkeys(suspect.column for suspect in others if suspect.column != first.column))
+        yield Finding(code, f"{first.message} The same holds for {some(columns)}." if columns else first.message)
+
+
+def _datasets_in(data: Any) -> list[Any]:
+    """The datasets directly inside one of torch's wrappers, or a wrapper of the user's own."""
+    return wrapped_by(data) or [each for each in getattr(data, "__dict__", {}).values() if isinstance(each, Dataset)]
 
 
 def _targets_of(batch: Any) -> Any:

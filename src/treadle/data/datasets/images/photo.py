@@ -4,12 +4,12 @@ import contextlib
 import functools
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 from PIL.Image import Transpose
 from torch import Tensor
 
@@ -27,6 +27,10 @@ _EXIF_TRANSPOSES = {
     7: Transpose.TRANSVERSE,
     8: Transpose.ROTATE_90,
 }
+_WHITE_IS_ZERO, _SIGNED = 0, 2  # values of a TIFF's tags
+
+# Pillow opens 16-bit WhiteIsZero only in little-endian files. The other byte order decodes like BlackIsZero too.
+TiffImagePlugin.OPEN_INFO.setdefault((TiffImagePlugin.MM, _WHITE_IS_ZERO, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
 
 
 def read_image(path: str, size: tuple[int, int] | None, crop: bool, max_pixels: int) -> Tensor:
@@ -40,7 +44,10 @@ def read_image(path: str, size: tuple[int, int] | None, crop: bool, max_pixels: 
                 )
             pixels = _decode(image, size, crop)
     except UnidentifiedImageError:
-        raise DataError(f'{path} is empty, or no image. Replace or remove it, or use on_error="skip".') from None
+        problem = "is empty, or no image"
+        if path.lower().endswith((".tif", ".tiff")):
+            problem += ", or a kind of TIFF that Pillow cannot read, such as one of 64-bit numbers or of many bands"
+        raise DataError(f'{path} {problem}. Replace or remove it, or use on_error="skip".') from None
     except (DataError, MemoryError):
         raise
     except Exception as error:  # decoders fail in many ways
@@ -88,18 +95,29 @@ def _resize(image: Image.Image, size: tuple[int, int], crop: bool) -> Image.Imag
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
     """Convert to mode L, RGB, CMYK or LAB, with transparent areas on a white background."""
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
-        if image.mode == "I" and image.format == "TIFF":
-            raise ValueError("it holds signed or 32-bit numbers, which have no range of brightness")
-        values = np.asarray(image)
-        top = 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= top:
-            raise ValueError(f"its values run from {values.min()} to {values.max()}, which is no range of brightness")
-        return Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
+    tags = getattr(image, "tag_v2", {})  # a TIFF's
+    is_signed = _SIGNED in tags.get(ExifTags.Base.SampleFormat, ())
+    if tags and (image.mode == "I" or (is_signed and np.asarray(image).max() > 127)):  # Pillow reads -1 as 255
+        raise ValueError("it holds signed or 32-bit numbers, which have no range of brightness")
+    if image.mode.startswith(("I", "F")):
+        return _deep_grey_to_8_bits(image, tags)
     if image.has_transparency_data:
         shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return shown.convert("L" if image.mode in ("L", "LA") else "RGB")
     return image if image.mode in ("L", "RGB", "CMYK", "LAB") else image.convert("RGB")
+
+
+def _deep_grey_to_8_bits(image: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
+    """Scale 12 or 16 bits, or floats, by a TIFF's tags. Pillow would clip them at 255, and ignore WhiteIsZero."""
+    values = np.asarray(image)
+    top = 1 if image.mode == "F" else 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
+    if not 0 <= values.min() <= values.max() <= top:
+        raise ValueError(f"its values run from {values.min()} to {values.max()}, which is no range of brightness")
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        values = top - values
+    if "transparency" in image.info:
+        values = np.where(values == image.info["transparency"], top, values)
+    return Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
 
 
 def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:

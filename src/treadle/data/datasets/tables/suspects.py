@@ -13,14 +13,13 @@ from treadle.data.datasets.tables import numerals
 from treadle.data.datasets.tables.cells import Cells
 from treadle.data.datasets.tables.columns import LIKE_A_NUMBER, Column, read_column
 
-# These three match a name's words, in lower case and with one space between them.
+# These four match a name's words, as `_words` gives them.
 _IDENTIFIER = re.compile(
     r"(.* )?(id|uuid|guid|identifier)( [0-9]+)?|id .*|unnamed [0-9]+.*|"
-    r"(row|user|customer|patient|sample|record|item|order|product|object)id|"
-    r"(null dask )?(index|idx)|level 0|(row|line|serial|s|sl|sr|lfd)? ?(n[or]|num)|"
-    r"row( ?names?| index| number)?|"
+    r"(row|user|customer|patient|sample|record|item|order|product|object)id"
 )
-_MAY_BE_IDENTIFIER = re.compile(r"(.* )?(number|n[or]|num|code|key|serial)|.*nummer")
+_COUNTER = re.compile(r"[#№]|(null dask )?(index|idx)|level 0|(s|sl|sr|lfd)? ?n[or]|num|row ?(names?|index|n[or])?")
+_MAY_BE_SERIAL = re.compile(r"(.* )?(#|number|n[or]|num|code|key|serial)|.*nummer")
 _MEASURE = re.compile(
     r"\b(time|timestep|t|x|age|year|month|week|day|hour|minute|second|step|epoch|period|cycle|rank|count|size)s?\b"
 )
@@ -73,31 +72,53 @@ def read_loosely(cells: Cells, name: str) -> Column:
 
 
 def _identifies(column: Column, is_unnamed: bool) -> str | None:
-    """Say why a column is an identifier, or return None. Order alone is no sign: a file may be sorted by a feature."""
-    words = "" if is_unnamed else _words(column.name)
-    is_named_so = _IDENTIFIER.fullmatch(words) and (is_unnamed or words or "#" in column.name or "№" in column.name)
+    """Say why a column is an identifier, or return None."""
+    words = "id" if is_unnamed else _words(column.name)
     values, rows = column.values, len(column.values)
     if column.categories is not None:
-        distinct = len(column.categories)
-        if is_named_so and _tells_apart(distinct, rows):
-            return f"has {distinct:,} different texts in {rows:,} rows, and is an identifier"
-        if distinct > max(_MANY_ROWS, rows / 2) or distinct == rows >= _FEW_ROWS:
-            texts = pa.array(column.categories)
-            is_amount = numerals.matches(texts, f"{LIKE_A_NUMBER}|{_DATE_IN_WORDS}").mean() > 0.5
-            return None if is_amount else f"has {distinct:,} different texts in {rows:,} rows, as names do"
-        return None
-    counts_rows = rows > 1 and values[-1] - values[0] == rows - 1 and (np.diff(values) == 1).all()
-    if counts_rows and (is_named_so or (values[0] in (0, 1) and rows >= _MANY_ROWS and not _MEASURE.search(words))):
+        is_identifier = _are_names(column.categories, rows, words)
+        return (
+            f"has {len(column.categories):,} different texts in {rows:,} rows, as identifiers do"
+            if is_identifier
+            else None
+        )
+    if _counts_rows(values, words):
         return f"counts the rows, from {values[0]:.0f} to {values[-1]:.0f}"
-    if not (is_named_so or _MAY_BE_IDENTIFIER.fullmatch(words)) or (values != np.rint(values)).any():
-        return None
-    distinct = len(np.unique(values))
+    if _are_serial_numbers(values, words):
+        return f"has {len(np.unique(values)):,} different numbers in {rows:,} rows, as identifiers do"
+    return None
+
+
+def _are_names(texts: list[str], rows: int, words: str) -> bool:
+    if _IDENTIFIER.fullmatch(words):
+        return _tells_apart(len(texts), rows)
+    is_nearly_unique = len(texts) > max(_MANY_ROWS, rows / 2) or len(texts) == rows >= _FEW_ROWS
+    return is_nearly_unique and numerals.matches(pa.array(texts), f"{LIKE_A_NUMBER}|{_DATE_IN_WORDS}").mean() < 0.5
+
+
+def _counts_rows(values: NDArray[Any], words: str) -> bool:
+    """Whether the values go up by one in each row. So may a year or an age, so the name or the start must agree."""
+    if len(values) < 2 or values[-1] - values[0] != len(values) - 1 or (np.diff(values) != 1).any():
+        return False
+    if _IDENTIFIER.fullmatch(words) or _COUNTER.fullmatch(words):
+        return True
+    return values[0] in (0, 1) and len(values) >= _MANY_ROWS and not _MEASURE.search(words)
+
+
+def _are_serial_numbers(values: NDArray[Any], words: str) -> bool:
+    """Whether whole numbers identify rows. Without a name that says so they may be counts, even if they are sorted."""
+    is_named_so, is_counter = _IDENTIFIER.fullmatch(words), _COUNTER.fullmatch(words)
+    may_be = _MAY_BE_SERIAL.fullmatch(words) and not _MEASURE.search(words)
+    if not (is_named_so or is_counter or may_be) or (values != np.rint(values)).any():
+        return False
+    distinct, rows = len(np.unique(values)), len(values)
     if is_named_so:
-        is_identifier = _tells_apart(distinct, rows)
-    else:  # "order number" is one and "cell number" is not: serial numbers lie close together, or are all as long
-        is_serial = np.ptp(values) < 2 * rows or (values.min() >= 10**4 and np.ptp(np.log10(values) // 1) == 0)
-        is_identifier = is_serial and distinct == rows >= _FEW_ROWS
-    return f"has {distinct:,} different numbers in {rows:,} rows, and is an identifier" if is_identifier else None
+        return _tells_apart(distinct, rows)
+    # "Order number" is one, and "cell number" is not: serial numbers lie close together, or are all as long.
+    are_close = np.ptp(values) < 2 * rows
+    are_as_long = values.min() >= 10**4 and np.ptp(np.log10(values) // 1) == 0
+    have_gaps = is_counter and (np.diff(values) > 0).all()  # as after rows were filtered out
+    return distinct == rows >= _FEW_ROWS and bool(are_close or are_as_long or have_gaps)
 
 
 def _tells_apart(distinct: int, rows: int) -> bool:
@@ -107,7 +128,7 @@ def _tells_apart(distinct: int, rows: int) -> bool:
 
 def _words(name: str) -> str:
     """Return `PassengerId` or `passenger_id` as `passenger id`."""
-    return " ".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+    return " ".join(re.findall(r"[^\W_]+|[#№]", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
 
 
 def dates(cells: Cells, features: Sequence[Column], meant: Collection[str]) -> Iterator[Suspect]:

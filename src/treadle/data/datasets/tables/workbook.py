@@ -44,8 +44,6 @@ def read_workbook(data: bytes, path: Path, options: FormatOptions) -> Typed:
     check_header(layout, options, path)
     rows = {number: row for number, row in sheet.rows.items() if number > layout.header.number}
     columns = list(zip(*rows.values(), strict=True))
-    if isinstance(options.header, list):  # the names are those of the columns that are in use
-        columns = [column for column in columns if any(value is not None for value in column)]
     if len(columns) != len(layout.names):
         raise DataError(f"{place} has {len(columns)} columns, and header= has {len(layout.names)}. Name each one.")
     first = layout.header.number + 1
@@ -91,6 +89,9 @@ def _read_sheet(sheet: Any, options: FormatOptions) -> _Sheet | None:
     rows = {number: list(map(_value, row)) for number, row in enumerate(grid, 1) if row.count("") < len(row)}
     rows = {number: row for number, row in rows.items() if row.count(None) < len(row)}
     continued = _fill_merged(rows, merged)
+    if isinstance(options.header, list):  # the names are those of the columns that are in use
+        in_use = [column.count(None) < len(column) for column in zip(*rows.values(), strict=True)]
+        rows = {number: list(itertools.compress(row, in_use)) for number, row in rows.items()}
     most = SAMPLE_ROWS + (options.header if isinstance(options.header, int) else 0)
     sample = [Row(number, number, list(map(_text, rows[number]))) for number in itertools.islice(rows, most)]
     layout = layout_of(sample, "", options)
