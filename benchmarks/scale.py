@@ -70,6 +70,32 @@ def resume_time(folder):
     print(f"Resume, one step and a save: {early:.0f} ms from step 10, {late:.0f} ms from step {LATE:,} ({ratio:.2f}x)")
 
 
+def long_history(folder):
+    """Epochs of one batch, each with a validation and a row in the history."""
+
+    def seconds(run_dir, epochs):
+        treadle.seed(0)
+        model, batches = nn.Linear(4, 2), [(torch.randn(8, 4), torch.randint(2, (8,)))]
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        trainer = treadle.Trainer(model, optimizer, nn.CrossEntropyLoss(), device="cpu", progress=False)
+        began = time.perf_counter()
+        trainer.fit(batches, batches, epochs=epochs, run_dir=run_dir)
+        return time.perf_counter() - began
+
+    timed = 300  # epochs
+    times = {1000 - timed: [], 10_000: []}
+    for rows in times:
+        seconds(folder / f"rows-{rows}", rows)
+    for repeat in range(3):
+        for rows, each in times.items():
+            copy = shutil.copytree(folder / f"rows-{rows}", folder / f"rows-{rows}-{repeat}")
+            each.append(seconds(copy, rows + timed) / timed)
+    short, long = (1000 * statistics.median(each) for each in times.values())
+    print(
+        f"An epoch with a run_dir: {short:.1f} ms up to row 1,000, {long:.1f} ms from row 10,000 ({long / short:.2f}x)"
+    )
+
+
 def determinism():
     """The demo's network, taking turns with and without deterministic kernels."""
 
@@ -102,5 +128,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         memory(Path(scratch))
         resume_time(Path(scratch))
+        long_history(Path(scratch))
     determinism()
     import_time()

@@ -151,7 +151,7 @@ def ending(run_dir):
     directory = location_of(run_dir).to_read()
     last = directory.latest()
     return {
-        **{key: last[key] for key in ("model", "updates", "position", "data", "best", "milestones")},
+        **{key: last[key] for key in ("model", "updates", "position", "best", "milestones")},
         "history": untimed(last["history"]),
         "weights at milestones": [directory.checkpoint(step)["model"] for step in last["milestones"]],
         "log": [untimed(json.loads(line)) for line in directory.file("metrics.jsonl").read_text().splitlines()],

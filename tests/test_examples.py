@@ -1,6 +1,7 @@
 """The examples, and the code in the README and the docs."""
 
 import gzip
+import json
 import re
 import runpy
 import struct
@@ -12,6 +13,7 @@ import pytest
 
 import treadle
 from examples.fashion_mnist import DEBIAN_FOLDER, read_idx
+from tests.distributed.launching import ended, started
 from tests.helpers import ROOT, log_of
 from treadle.training.recipe import load_recipe
 
@@ -91,6 +93,7 @@ RECIPES = {
     "detection": (ROOT, {"pages": 600, "epochs": 12, "batch_size": 16}, "recall", 0.6, 1),
     "gan": (ROOT, {"epochs": 30}, "loss", -0.1, 0.3),
     "endless_stream": (FORTUNES, {"steps": 200}, "perplexity", 1, 25),
+    "pretrain": (FORTUNES, {"steps": 150, "width": 32, "layers": 1, "context": 32, "lr": 0.01}, "prose_loss", 1, 3.1),
     "staged": (DEBIAN_FOLDER, {"limit": 320, "frozen_steps": 3, "epochs": 2}, "accuracy", 0.5, 1),
 }
 
@@ -107,6 +110,16 @@ def test_a_recipe_learns_and_passes_check_and_verify(name):
     report = treadle.check(build(**settings), seconds=600)
     assert (report.findings, {rung.verdict for rung in report.rungs} - {"unclear"}) == ([], {"pass"})
     assert treadle.verify(build, settings, steps=10).exact
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not FORTUNES.exists() or sys.platform == "win32", reason="needs Debian's fortunes, and signals")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_pretraining_ends_with_the_same_bits_however_it_is_interrupted(ranks):
+    command = [sys.executable, "-m", "tests.interruptions", "--count=5", f"--ranks={ranks}", f"--seed={ranks}"]
+    status, output, errors = ended(started(command))
+    assert status == 0, output + errors
+    assert len(json.loads(output)["survived"]) == 5  # one of each kind
 
 
 def small_stand_in(name):

@@ -162,6 +162,19 @@ def resuming():
     return {name: resumed(name) for name in ("loader", "stock", "stream", "iterable")}
 
 
+def forks():
+    """An odd number of batches is skipped, so the windows no longer begin at a batch of rank 0."""
+    results = {}
+    for name in ("loader", "stock", "stream", "iterable"):
+        options = {"validate_batches": 1 if name == "loader" else 3, "steps": 7}
+        job(name).fit(run_dir=f"{name}-parent", keep_every=2, **options)
+        options |= {"run_dir": name, "start_from": treadle.Fork(f"{name}-parent", 2, skip_batches=1)}
+        job(name).fit(time_limit="0s", **options)
+        results[name] = fitted(job(name), **options) | {"steps": [line["step"] for line in log_of(name)]}
+    results["missing"] = attempt(lambda: job().fit(run_dir="none", start_from=treadle.Fork("loader-parent", 5)))
+    return results
+
+
 def elastic():
     """Continues what one process began, and begins what it will continue."""
     results = {name: fitted(job(name), run_dir=f"{name}-begun") for name in ("loader", "stream")}

@@ -14,7 +14,7 @@ from tests.helpers import Augmented, assert_close, assert_equal, checkpoints, st
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two ranks")]
 
 NAMES = ["equivalence", "resuming", "elastic", "evaluation", "uneven", "buffers", "troubles", "printing", "sharding"]
-NAMES += ["phases", "updates", "micro_batches", "late_checks", "resident", "changed_shards"]
+NAMES += ["phases", "updates", "micro_batches", "late_checks", "resident", "changed_shards", "forks"]
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +38,14 @@ def test_two_ranks_do_what_one_does_with_accumulate_2_and_agree_to_the_bit(resul
     assert_close(first, scenarios.equivalence())
     assert "unused.weight" in first["loader"]["model"]
     assert len(first["loader"]["optimizer"]["state"]) == 6  # what no rank uses gets no gradient, and no decay
+
+
+def test_forks_time_limits_and_short_validations_do_so_too(results):
+    first, second = results("forks")
+    for each in (first, second):
+        assert "has no checkpoint of step 5" in each.pop("missing")
+    assert_equal(second, first)
+    assert_close(first, {name: result for name, result in scenarios.forks().items() if name != "missing"})
 
 
 def test_phases_do_so_too(results):

@@ -44,6 +44,13 @@ def test_a_stored_run_resumes_as_it_did(name, workers):
     assert_same_run(jobs.fit(name, workers=workers, run_dir=stored(name)), released(f"resumed/{name}"))
 
 
+@pytest.mark.parametrize("name", ["accumulate", "phases", "stream", "iterable_stateful", "dataloader"])
+def test_a_fork_of_a_stored_run_goes_as_its_resume_did(name):
+    job, witness = jobs.build(name)
+    job.fit(run_dir="fork", start_from=treadle.Fork(FIXTURES / "runs" / name))
+    assert_same_run(jobs.outcome(job, witness), released(f"resumed/{name}"))
+
+
 @pytest.mark.parametrize("name", jobs.LOADERS)
 @pytest.mark.usefixtures("ema_without_buffers")
 def test_a_new_run_stores_the_keys_and_values_that_it_did(name):
