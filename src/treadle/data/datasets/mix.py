@@ -3,22 +3,28 @@
 import functools
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_worker_info
 
+from treadle.core.digests import digest
 from treadle.core.errors import ConfigError, DataError, real_number, whole_number
+from treadle.core.seeds import draw_seed
+from treadle.data.datasets.stream import is_stream
 from treadle.data.fetching.fetcher import uses_getitems
 from treadle.data.fetching.mixed import GatherMixed, Key, Picks, mixed_batches
 from treadle.data.fingerprint import fingerprint
-from treadle.data.loader import Loader
-from treadle.data.protocol import length_of
+from treadle.data.loader import Loader, pipeline_of
+from treadle.data.protocol import ask, length_of
+from treadle.data.readers.changed_shards import shard_names
 from treadle.data.readers.indexed import Reader
 from treadle.data.readers.mix.indexed import MixReader
 from treadle.data.readers.mix.order import MixOrder
 from treadle.data.readers.mix.schedule import Stages
+from treadle.data.readers.mix.streams import StreamMixReader
+from treadle.distributed.communicator import ALL, Share
 
 Weights = Mapping[str, float]
 
@@ -35,13 +41,29 @@ class Mix(Dataset[Any]):
         size: The examples in an epoch. With a Stream among the sources, None makes the epoch endless.
     """
 
+    def __new__(cls, sources: Any = None, *_: Any, **__: Any) -> "Mix":
+        has_streams = isinstance(sources, Mapping) and any(map(is_stream, sources.values()))
+        return object.__new__(StreamMix if cls is Mix and has_streams else cls)
+
     def __init__(
         self, sources: Mapping[str, Any], weights: Weights | Sequence[tuple[int, Weights]], size: int | None = None
     ) -> None:
         _check_sources(sources)
-        self.sources = dict(sorted(sources.items()))
-        self.size = self._checked_size(size)
+        self.sources = {name: _shuffled(sources[name]) for name in sorted(sources)}
+        self.size = None if size is None else _checked_size(size)
         self.stages = _checked_stages(weights, list(self.sources), self.size)
+        self._batch_readers = {name for name, source in self.sources.items() if uses_getitems(source)}
+        if isinstance(self, StreamMix):
+            return
+        if any(map(is_stream, sources.values())):
+            raise ConfigError(
+                "a subclass of Mix cannot have Streams. Use Mix, and give each Stream a transform."
+            )
+        if size is None:
+            raise ConfigError(
+                "a Mix of datasets that are read by index needs size=, the number of examples in an epoch. It may be "
+                "far more than the sources have, such as 10**12 for a run that ends by its steps."
+            )
 
     def __len__(self) -> int:
         if self.size is None:
@@ -75,10 +97,6 @@ class Mix(Dataset[Any]):
             )
         return examples
 
-    @functools.cached_property
-    def _batch_readers(self) -> set[str]:
-        return {name for name, source in self.sources.items() if uses_getitems(source)}
-
     def _picks(self, indices: Any) -> Picks:
         if isinstance(indices, Picks):
             return indices
@@ -107,14 +125,6 @@ class Mix(Dataset[Any]):
     def _fixed_order(self) -> MixOrder:
         return self._mix_order()
 
-    def _checked_size(self, size: object) -> int | None:
-        if size is None:
-            raise ConfigError(
-                "a Mix of datasets that are read by index needs size=, the number of examples in an epoch. It may be "
-                "far more than the sources have, such as 10**12 for a run that ends by its steps."
-            )
-        return _checked_size(size)
-
     def _mix_order(self) -> MixOrder:
         return MixOrder(self.stages, len(self), {name: len(source) for name, source in self.sources.items()})
 
@@ -131,11 +141,52 @@ class Mix(Dataset[Any]):
         return Subset(self, range(len(self)))
 
     def _description(self) -> dict[str, Any]:
-        described = {"order": "a Mix of Streams" if isinstance(self, IterableDataset) else "a Mix", "length": self.size}
+        described = {"order": "a Mix of Streams" if isinstance(self, StreamMix) else "a Mix", "length": self.size}
         described |= {"weights": _in_words(self.stages), "sources": ", ".join(self.sources)}
         for name, source in self.sources.items():
             described |= {f"sources.{name}.{kind}": value for kind, value in fingerprint(source).items()}
+            if is_stream(source) and not ask(source, "_listed_files"):  # whose fingerprint only counts its shards
+                described[f"sources.{name}.shards.listed"] = digest(shard_names(source.shards)[1:]).hex()
         return described
+
+
+class StreamMix(Mix, IterableDataset[Any]):
+    """What `Mix(...)` gives if any source is a Stream. It can only be read in sequence."""
+
+    _passes = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield the examples one by one, for use without a Loader. Read this way, a Mix cannot resume."""
+        info = get_worker_info()
+        if info is None:
+            seed, share = draw_seed(), ALL
+        else:  # workers must agree on the seed, and persistent ones keep theirs from epoch to epoch
+            self._passes += 1
+            seed, share = (info.seed - info.id + self._passes) % 2**64, Share(info.id, info.num_workers)
+        pipeline = pipeline_of(Loader(self, None, collate_fn=lambda example: example, seed=seed))
+        _, examples = pipeline.read(seed, 0, 0, share=share)
+        for number, (example, _) in enumerate(pipeline.preserving_generators(examples)):
+            if share.has(number):
+                yield example
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError("a Mix that has a Stream cannot be read by index")
+
+    def _loader_reader(self) -> Reader:
+        return StreamMixReader()
+
+    def _whole_batches(self) -> None:
+        return None
+
+    def _once_in_order(self) -> NoReturn:
+        raise ConfigError(
+            "the examples of a Mix that has a Stream have no order that predictions could be matched with. "
+            "Predict on each source by itself."
+        )
+
+
+def _shuffled(source: Any) -> Any:
+    return ask(source, "_shuffled") if is_stream(source) else source
 
 
 def _within(index: Any, length: int, holder: str) -> int:
@@ -159,6 +210,8 @@ def _check_sources(sources: object) -> None:
         given = f"has the keys {list(sources)}" if isinstance(sources, Mapping) else f"is a {type(sources).__name__}"
         raise ConfigError(f'sources must be datasets by name, such as {{"web": web, "code": code}}, but {given}.')
     for name, source in sources.items():
+        if is_stream(source):
+            continue
         if isinstance(source, Loader | DataLoader):
             raise ConfigError(f"source {name!r} is a loader. Mix the datasets, and give the Mix to one Loader.")
         is_readable = hasattr(source, "__getitem__") and not isinstance(source, IterableDataset | str | bytes | dict)

@@ -30,6 +30,7 @@ class Stream(IterableDataset[Any]):
     Args:
         shards: Paths, URLs, or anything else that `read` understands.
         read: A function from a shard to an iterable of its records. It must give the same ones each time.
+            After a network or I/O error it is called again, a few times.
         shuffle: Whether to shuffle the shards, and the records in each lane, anew in each epoch.
         buffer: The size of each lane's shuffle buffer, in records.
         endless: Whether to repeat the data for ever, as one epoch that never ends.
@@ -80,7 +81,8 @@ class Stream(IterableDataset[Any]):
         fetcher = Fetcher(self, batched=False, collate_fn=lambda example: example)
         own_lanes = range(self.lanes)[info.id :: info.num_workers] if info else range(self.lanes)
         for cycle in itertools.count() if self.endless and own_lanes else range(1):
-            lanes = collections.deque(Lane(fetcher, (seed, 0, cycle), index, Cursor(), Plan()) for index in own_lanes)
+            key = (seed, 0, cycle)
+            lanes = collections.deque(Lane(fetcher, self, key, index, Cursor(), Plan()) for index in own_lanes)
             is_empty = True
             while lanes:
                 lane = lanes.popleft()
@@ -107,6 +109,13 @@ class Stream(IterableDataset[Any]):
         self.shuffle = False
         self.endless = False
         self.lanes = 1
+
+    def _shuffled(self) -> Self:
+        if self.shuffle:
+            return self
+        shuffled = copy.copy(self)
+        shuffled.shuffle = True
+        return shuffled
 
     def _listed_files(self) -> list[str]:
         return paths_among(self.shards)

@@ -1,13 +1,15 @@
 """The lanes of a `Stream`. Each reads some of the shards in sequence, and can start again from a small cursor."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from treadle.core.errors import DataError
 from treadle.core.seeds import RngStream, derive, numpy_generator
-from treadle.data.fetching.fetcher import NO_EXAMPLE, Counted, Fetcher, wrap_error
+from treadle.data.fetching.fetcher import NO_EXAMPLE, Counted, Fetcher
+from treadle.data.fetching.retries import Retries
 
 _CHUNK = 16  # records that are read under one seed, so that reading ahead does not change what `read` draws
 
@@ -63,9 +65,9 @@ def _order(size: int, shuffle: bool, seed: int) -> list[int]:
 class Lane:
     """Some of a Stream's shards, read in sequence through one shuffle buffer."""
 
-    def __init__(self, fetcher: Fetcher, key: CycleKey, index: int, cursor: Cursor, plan: Plan) -> None:
+    def __init__(self, fetcher: Fetcher, stream: Any, key: CycleKey, index: int, cursor: Cursor, plan: Plan) -> None:
         self.fetcher, self.key, self.cursor = fetcher, key, cursor
-        self.stream = fetcher.dataset
+        self.stream = stream
         seed, self._epoch, cycle = key
         self._seed = derive(seed, RngStream.SHARD, self._epoch, cycle, 1 + index)[0]
         self._plan = plan
@@ -86,6 +88,15 @@ class Lane:
         if self.stream.shuffle:  # read the next block as this one empties, so that no batch waits for all of it
             self._fill(self.cursor.taken)
         return taken
+
+    def take_run(self, size: int) -> list[Record | None]:
+        """The rest of the block, up to the next multiple of `size`. None stands for a record of a shard now gone."""
+        if not (self._block or self._open_block(size)):
+            return []
+        run = [self._block.pop() for _ in range(min(size - self.cursor.taken % size, len(self._block)))]
+        self.cursor = self.cursor._replace(taken=self.cursor.taken + len(run))
+        self._fill(self.cursor.taken)
+        return run
 
     def pending_batch(self, records: Sequence[Record]) -> PendingBatch:
         """Number these records as the lane's next batch."""
@@ -111,7 +122,8 @@ class Lane:
         left: dict[Any, Any] = {places[k]: None for k in self._block_order(len(places))[cursor.taken :]}
         turns = sorted({turn for turn, _ in left} | set(range(cursor.after[0], len(self._shards))))
         shards = [shard for turn in turns if (shard := self._shards[turn]) is not None]
-        self._chunks = (chunk for shard in shards for chunk in read_chunks(self.fetcher, self.key, shard, self._plan))
+        read = functools.partial(read_chunks, self.fetcher, self.stream, self.key, self._plan)
+        self._chunks = itertools.chain.from_iterable(map(read, shards))
         if not cursor.blocks:
             return
         while self._fill(1) and (place := self._place(self._ahead[0])) < cursor.after:
@@ -141,14 +153,18 @@ class Lane:
         return _order(size, self.stream.shuffle, derive(self._seed, RngStream.ORDER, self.cursor.blocks)[0])
 
 
-def read_chunks(fetcher: Fetcher, key: CycleKey, shard: int, plan: Plan) -> Iterator[list[Record]]:
-    """A shard's records, a few at a time. This reseeds the global generators, and does not restore them."""
-    stream = fetcher.dataset
+def read_chunks(fetcher: Fetcher, stream: Any, key: CycleKey, plan: Plan, shard: int) -> Iterator[list[Record]]:
+    """A shard's records, a few at a time. This reseeds the global generators, and does not restore them.
+
+    After a network or I/O error it opens the shard again, and passes over the chunks that it has given.
+    """
     seed, epoch, cycle = key
     number = plan.numbers[shard] if plan.numbers else shard
     seed = derive(seed, RngStream.SHARD, epoch, cycle, 2**32 + number)[0]
+    retries = Retries(_named(stream.shards[shard]))
     values = None
-    for first in itertools.count(0, _CHUNK):
+    first = given = 0
+    while True:
         chunk: list[Record] = []
         fetcher.set_progress(NO_EXAMPLE - 1 - shard)  # shards count down from NO_EXAMPLE, as examples count up
         try:
@@ -157,11 +173,19 @@ def read_chunks(fetcher: Fetcher, key: CycleKey, shard: int, plan: Plan) -> Iter
                 for value in itertools.islice(values, _CHUNK):
                     chunk.append(Record(cycle, shard, first + len(chunk), value))
         except Exception as error:
-            raise wrap_error(f"reading record {first + len(chunk)} of {_named(stream.shards[shard])}", error) from error
+            retries.wait_or_raise(error, first + len(chunk))
+            values, first = None, 0
+            continue
         fetcher.set_progress(NO_EXAMPLE)
-        yield chunk
-        if len(chunk) < _CHUNK:
+        has_ended = len(chunk) < _CHUNK
+        if has_ended and first + len(chunk) < retries.furthest:
+            raise shard_changed(stream.shards[shard], first + len(chunk))
+        if first == given:
+            given += _CHUNK
+            yield chunk
+        if has_ended:
             return
+        first += _CHUNK
 
 
 def make_batch(fetcher: Fetcher, records: Sequence[Record], seed: int, epoch: int, number: int) -> Counted:

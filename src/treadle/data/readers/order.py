@@ -67,7 +67,7 @@ class Order:
     def __len__(self) -> int:
         if self.batch_sampler is not None:
             return len(self.batch_sampler)
-        return self._batches_in(len(self.dataset if self.sampler is None else self.sampler))
+        return self.batches_in(len(self.dataset if self.sampler is None else self.sampler))
 
     def batches(self, seed: int, epoch: int, start: int = 0) -> tuple[int | None, Iterator[Indices]]:
         """The number of batches in an epoch, if it is known, and the indices of each from batch `start` on."""
@@ -81,7 +81,7 @@ class Order:
         first = examples_before(start, self.earlier, self.batch_size or 1)
         if (mix := self.of_mix(epoch, start)) is not None:
             picks = mix.batches(seed, epoch, first, self.batch_size or 1)
-            count = start + self._batches_in(mix.epoch_size - first)
+            count = start + self.batches_in(mix.epoch_size - first)
             return count, picks if self.batch_size else itertools.chain.from_iterable(picks)
         if self.sampler is None:
             indices = self._rows(seed, epoch)
@@ -90,7 +90,7 @@ class Order:
             self.share.confirm(indices[:_COMPARED])
             if rest is not None:
                 return None, self._batched(itertools.islice(itertools.chain(indices, rest), first, None))
-        count = start + self._batches_in(len(indices) - first)
+        count = start + self.batches_in(len(indices) - first)
         size = self.batch_size
         if size is None:
             return count, map(int, indices[start:]) if type(indices) is np.ndarray else iter(indices[start:])
@@ -129,7 +129,7 @@ class Order:
     def _batched(self, keys: Iterator[Any]) -> Iterator[Indices]:
         return keys if self.batch_size is None else iter(BatchSampler(keys, self.batch_size, self.drop_last))
 
-    def _batches_in(self, examples: int) -> int:
+    def batches_in(self, examples: int) -> int:
         size = self.batch_size or 1
         return examples // size if self.drop_last else -(-examples // size)
 

@@ -230,7 +230,7 @@ def _take(
     """Read `count` records of a lane. Returns a batch of them or None, any that made no batch, and the new cursor."""
     worker.fetcher.set_epoch(*key[:2])
     if start is not None:
-        worker.keep(index, Lane(worker.fetcher, key, index, *start))
+        worker.keep(index, Lane(worker.fetcher, worker.fetcher.dataset, key, index, *start))
     lane = worker.iterators[index]
     records = lane.take(count)
     if want is not Want.RECORDS and len(records) == count:
@@ -255,7 +255,8 @@ def _leftover_batch(
 ) -> Counted:
     """Make a batch of leftover records. Those that are None could not be saved or sent, and are read again."""
     for cycle, shard in {record_id[:2] for record_id, record in records.items() if record is None}:
-        found = itertools.chain.from_iterable(read_chunks(worker.fetcher, (seed, epoch, cycle), shard, plan))
+        chunks = read_chunks(worker.fetcher, worker.fetcher.dataset, (seed, epoch, cycle), plan, shard)
+        found = itertools.chain.from_iterable(chunks)
         records |= {record[:3]: record for record in found if record[:3] in records}
     for (_, shard, offset), record in records.items():
         if record is None:

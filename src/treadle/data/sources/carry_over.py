@@ -67,7 +67,8 @@ def carried_over_on_ranks(
     was = {name.partition(OF_RANKS)[0]: old for name, old in was.items()}
     local = state[PER_RANK][communicator.rank]
     carried = None
-    if set(was) <= _OF_BATCHES or (set(was) <= _OF_BATCHES | _OF_STREAM and _keeps_its_shards(data, local["state"])):
+    is_sure_to_hold = set(was) <= _OF_BATCHES or _reads_mix(data)
+    if is_sure_to_hold or (set(was) <= _OF_BATCHES | _OF_STREAM and _keeps_its_shards(data, local["state"])):
         carried = carried_over(data, local["state"], SavedPlace(place.seed, place.epoch, local["taken"]), was)
     has_ended = local["ended"] and set(was) <= _OF_BATCHES  # a new shard may give it more to read
     ranks = communicator.all_gather_object(local | {"state": carried, "ended": has_ended})

@@ -1,6 +1,5 @@
 """Sharding a source among ranks. Every rank counts every batch, and gets `NOTHING` in place of the others'."""
 
-import contextlib
 import functools
 import itertools
 import os
@@ -10,11 +9,14 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from treadle.core.digests import digest
-from treadle.core.errors import ConfigError
+from treadle.core.errors import ConfigError, DataError
 from treadle.core.seeds import RngStream, reseed
 from treadle.core.torch_compat import copy_data_loader
 from treadle.data.datasets.stream import is_stream
-from treadle.data.fetching.fetcher import NOTHING, Batches
+from treadle.data.fetching.fetcher import NOTHING, Batches, Fetcher
+from treadle.data.fetching.retries import is_transient
+from treadle.data.protocol import is_mix, wrapped_by
+from treadle.data.readers.lanes import Plan, read_chunks
 from treadle.data.readers.order import generators_of
 from treadle.data.sources.clone import is_map_style
 from treadle.data.sources.loaders import DataLoaderSource, LoaderSource
@@ -31,10 +33,11 @@ def shard_source(source: BatchSource, communicator: Communicator) -> BatchSource
         return source
     data = source.data
     is_loader = isinstance(source, LoaderSource)
-    is_shardable_stream = is_loader and is_stream(data.dataset)
+    streams = _streams_of(data.dataset) if is_loader else []
+    is_shardable_stream = bool(streams)
     if not (is_map_style(data) or is_shardable_stream):
         return ShardedIterableSource(source, communicator)
-    shards = _stream_digest(data.dataset) if is_shardable_stream else None
+    shards = _digests_of(streams, communicator) if is_shardable_stream else None
     described = communicator.all_gather_object(source.describe() | {"seed": None, "shards": shards})
     differing = [name for name in described[0] if any(each.get(name) != described[0][name] for each in described)]
     if differing and is_shardable_stream:
@@ -61,12 +64,32 @@ def _check_same_order(name: str, communicator: Communicator, order: Any) -> None
         )
 
 
+def _streams_of(dataset: Any) -> list[Any]:
+    return list(filter(is_stream, wrapped_by(dataset) if is_mix(dataset) else [dataset]))
+
+
+def _digests_of(streams: list[Any], communicator: Communicator) -> list[bytes]:
+    """All ranks raise if one cannot reach a shard. Otherwise they would take it that their data differs."""
+    digests, failure = [], None
+    try:
+        digests = list(map(_stream_digest, streams))
+    except DataError as error:
+        failure = str(error)
+    if failures := list(filter(None, communicator.all_gather_object(failure))):
+        raise DataError(failures[0])
+    return digests
+
+
 def _stream_digest(stream: Any) -> bytes:
     """A hash of the shards and the first records. `read` may shard by rank, or machines hold different files."""
-    reseed(0, RngStream.SHARD)
+    chunks = read_chunks(Fetcher(stream, batched=False), stream, (0, 0, 0), Plan(), 0)
     first: list[bytes] = []
-    with contextlib.suppress(Exception):  # the real read will report it
-        first += map(digest, itertools.islice(stream.read(stream.shards[0]), _COMPARED_RECORDS))
+    try:
+        for record in itertools.islice(itertools.chain.from_iterable(chunks), _COMPARED_RECORDS):
+            first.append(digest(record.value))
+    except Exception as error:
+        if isinstance(error, DataError) and is_transient(error):  # any other error, the real read will report
+            raise
     return digest([[os.fspath(each) if isinstance(each, os.PathLike) else each for each in stream.shards], first])
 
 

@@ -26,7 +26,7 @@ from treadle.data.datasets.text import PathLike, as_path
 from treadle.data.encoding import encoding_of
 from treadle.data.fingerprint import files_of, fingerprint, spread
 from treadle.data.loader import Loader
-from treadle.data.protocol import length_of, walk, wrapped_by
+from treadle.data.protocol import is_mix, length_of, walk, wrapped_by
 
 _SAMPLE_COUNT = 16  # examples that are read to notice a changed dataset
 _BATCH_BYTES = 4 * 2**20
@@ -55,6 +55,10 @@ def pack(
     folder = as_path(path).resolve()
     if is_stream(dataset) and (dataset.endless or dataset.shuffle):
         raise ConfigError("pack reads a Stream once, in order. Leave out endless and shuffle.")
+    if is_mix(dataset):
+        raise ConfigError(
+            "a pack of a Mix would repeat examples in a fixed order. Pack each source, and mix those."
+        )
     options: dict[str, Any] = {"on_error": on_error, "max_skipped": max_skipped, "num_workers": num_workers, "seed": 0}
     Loader(dataset, **options)  # checks the arguments before anything is read
     samples = _sample_examples(dataset, on_error == "skip")

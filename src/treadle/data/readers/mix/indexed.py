@@ -17,12 +17,9 @@ class MixReader(IndexedReader):
         self._latest: MixOrder | None = None
 
     def read(self, order: Order, fetcher: Fetcher, manager: WorkerManager, seed: int, epoch: int, start: int) -> Epoch:
-        order = self.continued(order)
+        order = dataclasses.replace(order, earlier_mix=self._latest)
         self._latest = order.of_mix(epoch, start)
         return super().read(order, fetcher, manager, seed, epoch, start)
-
-    def continued(self, order: Order) -> Order:
-        return dataclasses.replace(order, earlier_mix=self._latest)
 
     def state_dict(self) -> dict[str, Any]:
         return {"mix": self._latest and self._latest.state_dict()}
