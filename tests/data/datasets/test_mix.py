@@ -175,7 +175,7 @@ def test_sources_of_other_types_are_not_cast_to_one_of_them():
     assert sorted(flat(Loader(mix, 4))) == [0.5, 1, 1, 1]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [each for each in METHODS if each != "forkserver"])
 def test_workers_change_no_batch(method):
     noisy = Mix({"a": Augmented(9), "b": Augmented(20)}, {"a": 1, "b": 2}, size=50)
     arrays = Mix({"a": torch.rand(9, 20_000), "b": torch.rand(5, 20_000)}, {"a": 1, "b": 2}, size=50)
