@@ -56,9 +56,7 @@ class Mix(Dataset[Any]):
         if isinstance(self, StreamMix):
             return
         if any(map(is_stream, sources.values())):
-            raise ConfigError(
-                "a subclass of Mix cannot have Streams. Use Mix, and give each Stream a transform."
-            )
+            raise ConfigError("a subclass of Mix cannot have Streams. Use Mix, and give each Stream a transform.")
         if size is None:
             raise ConfigError(
                 "a Mix of datasets that are read by index needs size=, the number of examples in an epoch. It may be "

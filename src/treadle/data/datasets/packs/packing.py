@@ -56,9 +56,7 @@ def pack(
     if is_stream(dataset) and (dataset.endless or dataset.shuffle):
         raise ConfigError("pack reads a Stream once, in order. Leave out endless and shuffle.")
     if is_mix(dataset):
-        raise ConfigError(
-            "a pack of a Mix would repeat examples in a fixed order. Pack each source, and mix those."
-        )
+        raise ConfigError("a pack of a Mix would repeat examples in a fixed order. Pack each source, and mix those.")
     options: dict[str, Any] = {"on_error": on_error, "max_skipped": max_skipped, "num_workers": num_workers, "seed": 0}
     Loader(dataset, **options)  # checks the arguments before anything is read
     samples = _sample_examples(dataset, on_error == "skip")
