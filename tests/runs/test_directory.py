@@ -134,8 +134,8 @@ def test_a_checkpoint_edited_with_torch_opens_unless_its_format_is_newer():
     trainer_for(Weight()).fit(ones(1), epochs=1, run_dir="run")
     path = checkpoints("run")[-1]
     state = torch.load(path)
-    torch.save(state | {"format": 2}, path)
-    with pytest.raises(treadle.CheckpointError, match=r"format 2.*Upgrade"):
+    torch.save(state | {"format": 4}, path)
+    with pytest.raises(treadle.CheckpointError, match=r"format 4.*Upgrade"):
         trainer_for(Weight()).fit(ones(1), epochs=2, run_dir="run")
     torch.save(state | {"model": {"w": torch.tensor(10.0)}}, path)
     assert trainer_for(Weight()).fit(ones(1), epochs=2, run_dir="run")["train_loss"] == [0, 10]

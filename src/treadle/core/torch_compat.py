@@ -35,6 +35,19 @@ def local_shard(tensor: Any) -> Tensor:
     return shard
 
 
+def shard_offsets(tensor: Any) -> list[int]:
+    """Where this rank's part of a DTensor begins, in each dimension."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    _, offsets = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    return list(offsets)
+
+
+def write_items(key: str, tensor: Any) -> list[Any]:
+    """How torch.distributed.checkpoint describes this rank's part of a DTensor."""
+    return list(tensor.__create_write_items__(key, tensor))
+
+
 # Modules
 
 BatchNormBase = nn.modules.batchnorm._BatchNorm

@@ -1,6 +1,7 @@
 """Tensors that FSDP has spread over the ranks. Nothing here imports it for a program that does not use it."""
 
 import sys
+from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,6 +18,11 @@ def is_sharded(tensor: object) -> bool:
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard of a tensor, which shares its memory. A tensor that is not sharded is returned as it is."""
     return torch_compat.local_shard(tensor) if is_sharded(tensor) else tensor
+
+
+def tied_key_of(tensor: Tensor) -> Hashable:
+    """`tied_key` for a tensor that may be sharded."""
+    return tied_key(local(tensor)), tensor.shape
 
 
 def sharded_parts(model: nn.Module) -> list[Any]:
@@ -43,9 +49,9 @@ def gathered(state: Any, *, keep: bool = True, copies: set[int] | None = None) -
     def whole(tensor: Any) -> Any:
         if not is_sharded(tensor):
             return tensor
-        key = tied_key(local(tensor)), tensor.shape  # tied weights stay tied
+        key = tied_key_of(tensor)  # tied weights stay tied
         if key not in wholes:
-            full = tensor.detach().full_tensor()
+            full = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()  # a copy may be on the CPU
             wholes[key] = copy = full.to("cpu", copy=True) if keep else None
             if copies is not None and copy is not None:
                 copies.add(copy.data_ptr())

@@ -18,7 +18,8 @@ from treadle.core.errors import CheckpointError
 from treadle.runs.files import replacing
 from treadle.runs.portable import portable
 
-FORMAT = 1
+FORMAT = 1  # unless a state has another: 2 lacks the frozen weights, and 3 has its shards in a folder
+NEWEST_FORMAT = 3
 
 _PREFIX = b"treadle-crc32:"
 _COMMENT_SIZE = len(_PREFIX) + 8
@@ -58,10 +59,10 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise CheckpointError(f"cannot read {path}: {error!r}. Fix that and run again.") from error
     if not isinstance(state, dict) or not isinstance(state.get("format"), int):
         raise DamagedFile(f"{path} is not a Treadle checkpoint")
-    if state["format"] > FORMAT:
+    if state["format"] > NEWEST_FORMAT:
         raise CheckpointError(
-            f"{path} has format {state['format']}, and this version of Treadle reads up to format {FORMAT}. "
-            "Upgrade Treadle."
+            f"{path} has format {state['format']}, and this version of Treadle reads up to format "
+            f"{NEWEST_FORMAT}. Upgrade Treadle."
         )
     return state
 

@@ -16,6 +16,8 @@ from treadle.runs.files import remove_unfinished, replacing, writing
 from treadle.runs.log import MetricsLog
 from treadle.runs.report import page
 from treadle.runs.retention import Retention
+from treadle.runs.shards.folders import remove_folders, remove_unnamed, set_aside
+from treadle.runs.shards.reading import with_stored_tensors
 from treadle.runs.stored import StoredRun, read_run
 
 FINAL = "final.pt"  # the weights that a callback set in `on_end`
@@ -115,8 +117,9 @@ class RunDirectory:
             self._folder.mkdir(exist_ok=True)
             remove_unfinished(self.path)
             remove_unfinished(self._folder)
-            for path in self._damaged:  # renamed, so that they do not count among the checkpoints to keep
-                path.replace(path.with_name(f"{path.name}.damaged"))
+            for path in self._damaged:
+                set_aside(path)
+            remove_unnamed(self._folder)
         self.update_record({"format": FORMAT, "started": self.record.get("started", _now()), **record})
         if parent_log is not None:
             with replacing(self.path / "metrics.jsonl") as copy, parent_log.open("rb") as original:
@@ -162,9 +165,11 @@ class RunDirectory:
         assert self._log is not None
         self._log.sync()
         write_checkpoint(self._path_of(step), state)
+        remove_folders(self._path_of(step), state)
         for old in self.outdated(retention):
             with contextlib.suppress(OSError):  # Windows refuses while another program has it open
                 self._path_of(old).unlink()
+                remove_folders(self._path_of(old))
 
     def outdated(self, retention: Retention) -> list[int]:
         """Returns the steps to delete. Files that Treadle did not write are neither counted nor deleted."""
@@ -178,20 +183,20 @@ class RunDirectory:
         with writing(self.path / "best.pt"):
             (self.path / "best.pt").unlink(missing_ok=True)
 
-    def save_final(self, weights: Mapping[str, Any], step: int) -> None:
-        write_checkpoint(self.path / FINAL, {"model": weights, "step": step})
+    def save_final(self, final: Mapping[str, Any]) -> None:
+        write_checkpoint(self.path / FINAL, final)
 
     def remove_final(self) -> None:
         with writing(self.path / FINAL):
             (self.path / FINAL).unlink(missing_ok=True)
 
-    def holds_best(self, step: int, score: float) -> bool:
-        """Returns True if `best.pt` is intact, and has this step and score."""
+    def holds_best(self, best: Mapping[str, Any]) -> bool:
+        """Returns True if `best.pt` is intact, and has the step and score of `best`, with the same left out."""
         try:
-            best = read_checkpoint(self.path / "best.pt")
+            held = read_checkpoint(self.path / "best.pt")
         except CheckpointError:
             return False
-        return (best.get("step"), best.get("score")) == (step, score)
+        return best_key(held) == best_key(best)
 
     def write_report(self, *, if_missing: bool = False) -> None:
         """Write `report.html`. A failure to write is ignored, since the report is not worth ending a run for."""
@@ -207,7 +212,7 @@ class RunDirectory:
         state = read_checkpoint(self._path_of(step))
         if "position" not in state:
             raise DamagedFile(f"{self._path_of(step)} holds no run to continue")
-        return state
+        return with_stored_tensors(state, self._path_of(step))
 
     def _refuse_foreign_files(self) -> None:
         names = ("run.json", "metrics.jsonl", "best.pt", "encoding.json")
@@ -217,6 +222,11 @@ class RunDirectory:
                 f"run_dir {self.path} holds no Treadle run, but has {' and '.join(found)}, which a new run "
                 "would overwrite. Choose another run_dir, or move the files."
             )
+
+
+def best_key(best: Mapping[str, Any]) -> object:
+    """A value that differs whenever `best.pt` must be written again."""
+    return best.get("step"), best.get("score"), best.get("left_out")
 
 
 def _in_use(path: Path) -> str:

@@ -24,7 +24,7 @@ def replacing(path: Path, *, durably: bool = True) -> Iterator[BinaryIO]:
                     os.fsync(file.fileno())
             temporary.replace(path)
             if durably:
-                _sync_folder(path.parent)
+                sync_folder(path.parent)
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
@@ -51,7 +51,7 @@ def remove_unfinished(folder: Path) -> None:
         path.unlink()
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Make a rename survive a power cut. Windows, and some network file systems, do not support this."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)

@@ -10,12 +10,9 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-
 from treadle.core.errors import CheckpointError, NonFiniteError, warnings_kept_in
-from treadle.distributed.sharding import gathered
 from treadle.runs.async_writer import AsyncWriter
-from treadle.runs.directory import RunDirectory
+from treadle.runs.directory import RunDirectory, best_key
 from treadle.runs.environment import environment
 from treadle.runs.media import Media, media_files, save_media
 from treadle.runs.portable import portable
@@ -26,12 +23,13 @@ from treadle.training.checkpointing.forking import start_fork
 from treadle.training.checkpointing.opening import Opened, Opener, check_new_run
 from treadle.training.checkpointing.run_state import RunState, summary_of
 from treadle.training.checkpointing.signature import signature_of
+from treadle.training.checkpointing.staging import GatheredSaves, ShardedSaves
 
 _BETWEEN_REPORTS = 30.0  # seconds, while a run is under way
 
 
 class Checkpointer:
-    """Keeps a run in a directory. All ranks take part in a save, and only rank 0 touches the files."""
+    """Keeps a run in a directory. All ranks take part in a save, and only rank 0 touches files other than shards."""
 
     can_resume = True
 
@@ -39,6 +37,11 @@ class Checkpointer:
         self._run, self._directory, self._communicator = run, directory, run.communicator
         self._writes = run.communicator.rank == 0
         self._writer = AsyncWriter()
+        self._saves = (
+            ShardedSaves(directory.path / "checkpoints", run.communicator)
+            if run.saves_shards
+            else GatheredSaves(run.communicator)
+        )
         self._signature = self._communicator.broadcast(signature_of(run))
         self._environment = environment(run.state.device)
         self._warnings: dict[str, str] = {}
@@ -57,7 +60,8 @@ class Checkpointer:
     @contextlib.contextmanager
     def opened(self, progress: Progress, seed_is_declared: bool) -> Iterator[None]:
         """A context in which the directory is locked, and the run that was there, if any, has been loaded."""
-        with self._directory.owned() if self._writes else contextlib.nullcontext(), warnings_kept_in(self._warnings):
+        owned = self._directory.owned() if self._writes else contextlib.nullcontext()
+        with owned, self._saves.opened(), warnings_kept_in(self._warnings):
             opened = self._open(progress, seed_is_declared)
             self._warnings |= self._directory.record.get("warnings") or {}
             try:
@@ -109,11 +113,8 @@ class Checkpointer:
         with run.meter.paused():
             run.guard.check_weights(position.step)
             self.wait()  # its sync also tells the other ranks if this one's weights are not finite
-            copies: set[int] = set()
-            checkpoint = gathered(run.state_dict(), keep=self._writes, copies=copies)
-            if self._writes:
-                checkpoint |= {"experiment": self._signature, "environment": self._environment}
-                self._start_writing(checkpoint, copies)
+            run.frozen.update(run.best_model)
+            self._start_writing(run.frozen.without(run.state_dict()))
         self._saved_at = self._place()
         self._saved_time = time.perf_counter()
         self._save_due = self._saved_time + run.config.save_seconds
@@ -149,21 +150,26 @@ class Checkpointer:
             with contextlib.suppress(CheckpointError):  # the first failure is the one to report
                 self._writer.wait()
                 self._directory.update_record(summary_of(self._run) | {"saved_step": self._directory.saved_step})
-                self._save_best(self._run.best_model)
+                self._save_best(self._run.best_file(verify=True))
 
-    def _start_writing(self, checkpoint: dict[str, Any], copies: set[int]) -> None:
-        step, best = self._run.position.step, self._run.best_model
+    def _start_writing(self, checkpoint: dict[str, Any]) -> None:
+        step, best = self._run.position.step, self._run.best_file()
         summary = summary_of(self._run) | {"warnings": dict(self._warnings)}
         retention = self._retention = self._retention.with_saved([step])
         checkpoint |= {"milestones": sorted(retention.milestones), "parent": self._parent}
-        checkpoint |= {"log_reaches": self._directory.logged_step}
-        # The best model is a copy already.
-        checkpoint = self._writer.snapshot(checkpoint | {"best": None}, copies) | {"best": checkpoint["best"]}
+        checkpoint |= {"experiment": self._signature, "environment": self._environment}
+        if self._writes:
+            checkpoint |= {"log_reaches": self._directory.logged_step}
+        if self._run.config.save_sharded:
+            checkpoint |= {"format": 3, "shards": None}
+        if (staged := self._saves.stage(checkpoint, self._writer)) is None:
+            return
 
         def write() -> None:
-            if best is not None:
-                _share_equal_weights(best["model"], checkpoint["model"])
-            self._directory.save(step, checkpoint, retention)
+            content = staged()
+            if not self._writes:
+                return
+            self._directory.save(step, content, retention)
             self._save_best(best)  # second, so that best.pt is never ahead of the checkpoint that can remake it
             self._update_record(summary)
             if time.perf_counter() >= self._report_due:
@@ -183,14 +189,14 @@ class Checkpointer:
         opened = Opener(run, self._directory, self._signature, self._environment, progress, seed_is_declared).open()
         self._signature, self._retention, self._parent = opened.signature, opened.retention, opened.parent
         self._saved_at = None if opened.is_unsaved else self._place()
-        self._saved_best = run.best_model
+        self._saved_best = best_key(run.best_file() or {})
         self._save_due = time.perf_counter() + run.config.save_seconds
         return opened
 
     def _save_best(self, best: dict[str, Any] | None) -> None:
-        if best is not None and best is not self._saved_best:
+        if best is not None and best_key(best) != self._saved_best:
             self._directory.save_best(best)
-            self._saved_best = best
+            self._saved_best = best_key(best)
 
     def _place(self) -> object:
         """A value that changes whenever there is something new to save."""
@@ -242,19 +248,3 @@ def checkpointer_for(run: RunState) -> Checkpointer:
     if run.config.run_dir is None:
         return NoCheckpointer(run)
     return Checkpointer(run, run.config.run_dir.to_write())
-
-
-def _share_equal_weights(best: Mapping[str, Any], last: dict[str, Any]) -> None:
-    """Make the last weights refer to the best ones where they are equal, as frozen ones are, to write them once."""
-    for name, weight in last.items():
-        other = best.get(name)
-        are_dense = type(weight) is type(other) is torch.Tensor and weight.layout == torch.strided
-        if are_dense and _same_bits(weight, other):
-            last[name] = other
-
-
-def _same_bits(a: torch.Tensor, b: Any) -> bool:
-    """Stricter than `torch.equal`, which takes -0.0 for 0.0."""
-    if (a.dtype, a.shape) != (b.dtype, b.shape):
-        return False
-    return torch.equal(*(tensor.contiguous().view(-1).view(torch.uint8) for tensor in (a, b)))

@@ -26,9 +26,11 @@ def changed_weights_saved(run: RunState, directory: RunDirectory) -> Iterator[No
         return
     run.guard.check_weights(run.position.step)
     with in_training_mode(model):
-        weights = gathered(bare_state(model), keep=communicator.rank == 0)
+        run.frozen.update()
+        final = run.frozen.without({"model": bare_state(model), "step": run.position.step})
+        final = gathered(final, keep=communicator.rank == 0)
         if communicator.rank == 0:
-            directory.save_final(weights, run.position.step)
+            directory.save_final(final)
 
 
 def _layout_of(model: nn.Module) -> dict[str, object]:

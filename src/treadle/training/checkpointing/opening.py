@@ -46,7 +46,9 @@ class Opener:
     seed_is_declared: bool
 
     def open(self) -> Opened:
-        if (checkpoint := self._latest()) is not None:
+        checkpoint = self._latest()
+        self.run.frozen.start(is_new_run=checkpoint is None and self.run.config.start_from is None)
+        if checkpoint is not None:
             return self._resume(checkpoint)
         if self.run.config.start_from is not None:
             return self._fork(self.run.config.start_from)
@@ -133,14 +135,16 @@ class Opener:
         self, last_step: int, record: Mapping[str, Any], parent_log: Path | None = None, *, keeps_encoding: bool = False
     ) -> None:
         """Make the directory's files those of the run as it is now, with nothing from after `last_step`."""
-        run, directory, best = self.run, self.directory, self.run.best_model
+        run, directory, best = self.run, self.directory, self.run.best_file()
         if best is None and directory.record.get("step") != directory.saved_step:  # as `record_unsaved` leaves it
             directory.remove_best()
         if not run.is_over:  # it trains on, so those weights are out of date
             directory.remove_final()
+            if run.saves_shards:  # and it will not replace a best.pt from before it did
+                directory.remove_best()
         directory.begin(last_step, record, parent_log)
         drop_media_after(directory.path, last_step)
-        if best is not None and not directory.holds_best(best["step"], best["score"]):
+        if best is not None and not directory.holds_best(best):
             directory.save_best(best)
         if run.config.train.encoding is not None and not keeps_encoding:
             directory.save_json(encoding.FILE, run.config.train.encoding)

@@ -13,6 +13,7 @@ from treadle.runs.experiment import Change, changes_between, refuse_unaccepted, 
 from treadle.runs.fork import Fork
 from treadle.runs.location import location_of
 from treadle.training.checkpointing.data_position import data_after_changes
+from treadle.training.checkpointing.own_shards import read_own_shards
 from treadle.training.checkpointing.run_state import EPOCH_RESTARTS, RunState
 from treadle.training.checkpointing.signature import Signature, prefix_of, setting_name
 from treadle.training.mistakes.rates import check_schedule_length, overrun
@@ -41,6 +42,9 @@ def resume(run: RunState, signature: Signature, checkpoint: dict[str, Any], fork
             accepted.append("schedule")
     checkpoint |= data_entries
     _refuse_other_groups(run, checkpoint)
+    run.frozen.fill_in(checkpoint, best_is_whole=not run.saves_shards)
+    read_own_shards(checkpoint, run.state, best_is_whole=not run.saves_shards)
+    run.communicator.barrier()  # if one rank cannot read, none loads; and after this, the files may go
     changed = {change.name for change in changes}
     phases = list(zip(run.state.phases, checkpoint["updates"], strict=True))
     if fork is not None and fork.restart_schedule:

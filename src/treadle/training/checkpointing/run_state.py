@@ -8,10 +8,12 @@ from treadle.core.batch import to_device
 from treadle.core.digests import digest
 from treadle.core.errors import ResumeError
 from treadle.distributed.communicator import Communicator
+from treadle.distributed.sharding import sharded_parts
 from treadle.runs.columns import is_result
 from treadle.runs.experiment import Change, flattened
 from treadle.runs.history import History
 from treadle.runs.portable import portable
+from treadle.training.checkpointing.frozen import FrozenWeights
 from treadle.training.config import FitConfig
 from treadle.training.evaluation.best import BestTracker
 from treadle.training.position import Position, RunLength, RunSeeds
@@ -49,7 +51,9 @@ class RunState:
         self.history = History()
         self.meter = Meter(communicator, next(phase.name for phase in state.phases if phase.every == 1))
         self.logged = LoggedNumbers()
-        self.best = None if config.best is None else BestTracker(config.best, config.monitor)
+        self.saves_shards = config.save_sharded and any(map(sharded_parts, state.modules.values()))
+        self.best = config.best and BestTracker(config.best, config.monitor, keeps_shards=self.saves_shards)
+        self.frozen = FrozenWeights(state, communicator, leaves_out=not config.save_frozen)
         self.guard = NonFiniteGuard(state.modules.values(), state.forward_state)
 
     @property
@@ -62,8 +66,13 @@ class RunState:
 
     @property
     def best_model(self) -> dict[str, Any] | None:
-        """What best.pt holds."""
+        """The best weights, with their step and score."""
         return None if self.best is None else self.best.best
+
+    def best_file(self, *, verify: bool = False) -> dict[str, Any] | None:
+        """What best.pt holds. Shards are in the checkpoints only. Weights that no save has seen need `verify`."""
+        best = self.best_model
+        return None if best is None or self.saves_shards else self.frozen.without(best, verify=verify)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -119,6 +128,7 @@ class RunState:
         for name in step_states.keys() & self.state.saved_steps.keys():
             self.state.saved_steps[name].load_state_dict(to_device(step_states[name], self.state.device))
         self.callbacks.load_state_dict(checkpoint["callbacks"])
+        self.frozen.update(self.best_model)
 
 
 def summary_of(run: RunState) -> dict[str, Any]:

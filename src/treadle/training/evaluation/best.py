@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from treadle.core.errors import ConfigError, one_of, real_number, whole_number
+from treadle.distributed.sharding import gathered
 from treadle.runs.columns import is_result
 
 
@@ -41,9 +42,10 @@ class Best:
 
 
 class BestTracker:
-    """Follows a column of the history, and keeps the weights that scored best on it."""
+    """Follows a column of the history, and keeps the weights that scored best on it: whole, or this rank's shards."""
 
-    def __init__(self, rule: Best, monitor: str) -> None:
+    def __init__(self, rule: Best, monitor: str, *, keeps_shards: bool = False) -> None:
+        self._keeps_shards = keeps_shards
         self.rule = rule
         self.monitor = monitor
         self.mode = rule.mode or "min"
@@ -66,7 +68,7 @@ class BestTracker:
         if is_best:
             self.best = None  # frees the old weights first
             about = {"epoch": row["epoch"], "step": row["step"], "monitor": self.monitor, "score": score}
-            self.best = weights() | about | {"mode": self.mode}
+            self.best = (weights() if self._keeps_shards else gathered(weights())) | about | {"mode": self.mode}
         return is_best
 
     def state_dict(self) -> dict[str, Any]:

@@ -96,6 +96,10 @@ class WeightAverage:
         """Whether the weights are as a fit left them."""
         return self.is_finished and not self._weights_were_replaced()
 
+    def parameters(self) -> list[Tensor]:
+        """The model's parameters that have an average."""
+        return list(self._parameters)
+
     def buffers(self) -> list[Tensor]:
         return list(self._buffers.values())
 

@@ -12,17 +12,16 @@ from treadle.core import torch_compat
 from treadle.core.device import device_of
 from treadle.core.errors import CheckpointError
 from treadle.core.modules import bare_name, bare_state
-from treadle.core.tensors import tied_key
-from treadle.distributed.sharding import sharded_like
+from treadle.distributed.sharding import sharded_like, tied_key_of
 
 
 def copy_to_cpu(state: dict[str, Any]) -> dict[str, Any]:
-    """A copy of a module's `state_dict` on the CPU, with tied weights still tied."""
+    """A copy of a module's `state_dict` on the CPU, with tied weights still tied, and sharded ones sharded."""
     copied = copy.copy(state)
     copies: dict[object, torch.Tensor] = {}
     for name, value in state.items():
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            key = tied_key(value)
+            key = tied_key_of(value)
             if key not in copies:
                 copies[key] = value.detach().to("cpu", copy=True)
             copied[name] = copies[key]

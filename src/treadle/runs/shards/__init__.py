@@ -1,0 +1,1 @@
+"""The sharded tensors of a checkpoint in format 3, which are in a folder beside it."""
