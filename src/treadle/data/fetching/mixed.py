@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
 
 from treadle.core.batch import leaves_of
 from treadle.data.fetching.gather import whole_batches
@@ -54,15 +56,24 @@ class GatherMixed:
     def __call__(self, indices: Any) -> Any:
         """The commonest source makes the batch, with its row 0 in the others' places, which they then fill in."""
         picks = self._picks_of(indices)
-        *others, (commonest, own) = sorted(picks.by_source(), key=lambda pair: len(pair[1]))
-        rows = np.zeros(len(picks), np.int64)
-        rows[own] = picks.rows[own]
-        batch = self._gathers[commonest](rows)
-        for source, places in others:
-            part = self._gathers[source](picks.rows[places])
-            for (_, field), (_, values) in zip(leaves_of(batch), leaves_of(part), strict=True):
-                field.numpy()[places] = values.numpy()
+        counts = np.bincount(picks.sources).tolist()
+        commonest = counts.index(max(counts))
+        batch = self._gathers[commonest](picks.rows * (picks.sources == commonest))
+        fields = _arrays_in(batch)
+        for source, count in enumerate(counts):
+            if count and source != commonest:
+                [places] = (picks.sources == source).nonzero()
+                part = self._gathers[source](picks.rows[places])
+                for field, values in zip(fields, _arrays_in(part), strict=True):
+                    field[places] = values
         return batch
+
+
+def _arrays_in(batch: Any) -> list[NDArray[Any]]:
+    """Views of a batch's tensors. `leaves_of` would take longer to name them than a small batch takes to copy."""
+    if isinstance(batch, Tensor):
+        return [batch.numpy()]
+    return [array for part in (batch.values() if isinstance(batch, dict) else batch) for array in _arrays_in(part)]
 
 
 def mixed_batches(sources: Sequence[Any], picks_of: Callable[[Any], Picks]) -> GatherMixed | None:
