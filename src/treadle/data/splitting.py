@@ -13,7 +13,7 @@ from treadle.core.errors import ConfigError, whole_number
 from treadle.core.seeds import RngStream, checked_seed, derive, numpy_generator
 from treadle.data.datasets.arrays import Arrays, arrays_of
 from treadle.data.datasets.tables.table import Table, group_keys, split_table
-from treadle.data.protocol import Rows, Unwrapped, as_array, length_of
+from treadle.data.protocol import Rows, Unwrapped, as_array, is_mix, length_of
 
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly between 0 and 1, however many are taken
 
@@ -133,6 +133,10 @@ def _subsets(dataset: Any, parts: Sequence[Rows]) -> list[Any]:
 
 
 def _length(dataset: Any) -> int:
+    if is_mix(dataset):
+        raise ConfigError(
+            "a Mix repeats examples, so its parts would share some. Split each source, and mix the parts."
+        )
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__") or not length_of(dataset):
         raise ConfigError(
             "only a dataset that is read by index, and has examples, can be split. Split a Stream's shards."

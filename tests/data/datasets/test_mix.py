@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Subset
 import treadle
 from tests.helpers import METHODS, Augmented, Weight, noisy_model, stop_at, trainer_for
 from treadle import ConfigError, DataError, Loader, ResumeError
-from treadle.data import Arrays, Mix, split
+from treadle.data import Arrays, Mix, folds, split
 
 BASES = {"code": 0, "math": 10_000, "web": 20_000}  # an example is its row plus its source's base
 WEIGHTS = {"web": 0.7, "code": 0.3}
@@ -155,7 +155,7 @@ def test_by_index_it_is_the_first_epoch_with_seed_0(kind):
     assert flat(Loader(mix, 7, sampler=[199, -200, ("web", 5)])) == [expected[199], expected[0], 20_005]
     predicting = trainer_for(Weight(1), step=lambda model, batch: treadle.Output(None, preds=batch))
     assert predicting.predict(Loader(mix, 7, seed=5)).tolist() == expected
-    assert sorted(number for part in split(mix) for number in flat(Loader(part, 7))) == sorted(expected)
+    assert flat(Loader(Subset(mix, [7, 3, 4]), 2)) == [expected[7], expected[3], expected[4]]
     for key in (200, -201, ("web", 90), ("books", 0)):
         with pytest.raises(DataError, match="IndexError"):
             list(Loader(mix, sampler=[key]))
@@ -222,6 +222,12 @@ def test_an_example_that_fails_is_named_by_its_source_and_row():
     with pytest.warns(treadle.TreadleWarning, match="examples-skipped"):
         assert len(flat(loader)) == 19
     assert [each.key for each in loader.skipped] == [("web", 4)]
+
+
+def test_splitting_is_refused_as_the_parts_would_share_examples():
+    for divide in (split, folds):
+        with pytest.raises(ConfigError, match="Split each source"):
+            divide(numbers())
 
 
 def test_a_source_that_collates_its_own_batches_is_refused():

@@ -13,10 +13,10 @@ import torch
 from torch.utils.data import DataLoader
 
 import treadle
-from tests.data.datasets.test_mix import BASES, WEIGHTS, assert_laps, flat, of_source, trained_on, worst_miss
-from tests.helpers import METHODS, Weight, trainer_for
+from tests.data.datasets.test_mix import BASES, WEIGHTS, assert_laps, flat, numbers, of_source, trained_on, worst_miss
+from tests.helpers import METHODS, Weight, noisy_model, trainer_for
 from treadle import ConfigError, DataError, Loader, ResumeError
-from treadle.data import Mix, Stream, pack, split
+from treadle.data import Arrays, Mix, Stream, pack
 
 SHARDS = {"web": [0, 70, 75, 75, 230, 300], "code": [0, 37], "math": [0, 4, 11]}  # where each begins and ends
 
@@ -148,6 +148,15 @@ def test_each_source_goes_on_where_it_was_through_any_accepted_changes():
         assert rows == of_source(flat(Loader(streams({name: 1}, len(rows), [name]), 50, seed=0)), name)
 
 
+@pytest.mark.parametrize("mix", [numbers, streams])
+def test_in_a_fork_with_other_weights_each_source_goes_on_from_the_parents_step(mix):
+    parent = trained_on(mix(WEIGHTS, 900), keep_every=20)
+    assert trained_on(mix(WEIGHTS, 900), run_dir="skip", start_from=treadle.Fork("run", 20, 3)) == parent[230:]
+    fork = trained_on(mix({"web": 4, "code": 1}, 400), 25, run_dir="fork", start_from=treadle.Fork("run", 20))
+    assert of_source(fork, "web") == of_source(parent, "web")[140:300]
+    assert of_source(fork, "code") == of_source(parent, "code")[60:100]
+
+
 @pytest.mark.parametrize("stop", [1, 5, 16])
 def test_a_lap_goes_on_among_other_shards(stop):
     def mix(edges, **options):
@@ -217,12 +226,25 @@ def test_an_empty_source_is_an_error_unless_it_has_no_weight():
         first(Loader(Mix(sources, {"a": 1, "b": 1}), 2), 1)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["indexed", "streams"])
+def test_check_and_profile_read_a_mix(kind):
+    def job():
+        inputs = torch.randn(300, 4)
+        rows = Arrays(inputs, (inputs.sum(1) > 0).long())
+        other = Stream([range(100)], lambda shard: map(rows.__getitem__, shard)) if kind == "streams" else rows
+        trainer = trainer_for(noisy_model(), torch.nn.CrossEntropyLoss(), lr=0.1)
+        return treadle.Job(trainer, Loader(Mix({"a": rows, "b": other}, {"a": 1, "b": 2}, 10**12), 16), steps=50)
+
+    assert treadle.check(job(), seconds=600).findings == []
+    assert "Loader alone, 0 workers" in str(treadle.profile(job(), seconds=0.2))
+
+
 def test_what_needs_an_index_is_refused():
     class Mine(Mix):
         pass
 
     refused = {
-        "read by index, and has examples, can be split": lambda: split(streams(size=9)),
         "sampler needs a dataset that is read by index": lambda: Loader(streams(size=9), sampler=[0]),
         "Predict on each source": lambda: trainer_for(Weight()).predict(Loader(streams())),
         "Pack each source": lambda: pack(streams(), "pack"),
