@@ -54,9 +54,9 @@ def test_a_runs_page_has_everything_and_users_text_stays_text():
         "examples a second",
         "waiting for data",
     ]
-    parts += ["unshuffled", "What the best model confuses", "Its worst validation examples", str(torch.__version__)]
+    parts += ["unshuffled", "What the best model confuses", "worst validation examples", str(torch.__version__)]
     assert [part for part in parts if part not in text_of(dom)] == []
-    assert (text_of(dom).count(ODD) >= 5, dom.count('class="best"')) == (True, 1)
+    assert (text_of(dom).count(ODD) >= 5, dom.count('class="best"')) == (True, 2)  # on both scales
 
 
 @pytest.mark.slow
@@ -75,7 +75,7 @@ def test_several_runs_share_a_page_and_are_listed_by_what_differs(capsys):
         ["runs/b", "failed", "1"],
         True,
     )
-    assert in_a_browser("runs/report.html").count('class="best"') == 2
+    assert in_a_browser("runs/report.html").count('class="best"') == 4
 
 
 def test_a_run_that_says_it_is_running_is_so_only_while_it_holds_its_lock(capsys):

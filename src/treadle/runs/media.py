@@ -1,8 +1,13 @@
-"""`media/`: the text and pictures that callbacks log, in a file for each name and step."""
+"""`media/`: the text and pictures that callbacks log, in a file for each name and step.
 
+It also has the pictures of the best model's worst examples, under names that nothing logged can have.
+"""
+
+import contextlib
 import io
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -15,7 +20,8 @@ from treadle.runs.files import remove_unfinished, replacing, writing
 
 FOLDER = "media"
 TEXT, PICTURE = "txt", "png"
-_FILE_NAME = re.compile(rf"(\d{{8,}})-(.+)\.({TEXT}|{PICTURE})")
+_WORST = "@worst-"  # in the name of anything logged, "@" is escaped
+_FILE_NAME = re.compile(rf"(\d{{8,}})-(?!{_WORST})(.+)\.({TEXT}|{PICTURE})")
 _MAX_NAME_BYTES = 200  # file systems allow 255
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
@@ -63,6 +69,31 @@ def save_media(run_dir: Path, step: int, name: str, media: Media) -> None:
         folder.mkdir(exist_ok=True)
     with replacing(folder / f"{step:08d}-{_escaped(name)}.{media.kind}", durably=False) as file:
         file.write(media.data)
+
+
+def save_worst_pictures(run_dir: Path, pictures: Sequence[bytes | None]) -> None:
+    """Write the best model's pictures over those of the last. None is deleted, as an upload may be reading it."""
+    for number, png in enumerate(pictures, 1):
+        path = run_dir / FOLDER / f"{0:08d}-{_WORST}{number}.{PICTURE}"  # of step 0, so that no resume drops it
+        with writing(path):
+            if png is None or (path.exists() and path.read_bytes() == png):
+                continue
+            path.parent.mkdir(exist_ok=True)
+        with replacing(path, durably=False) as file:
+            file.write(png)
+
+
+def worst_pictures(run_dir: Path) -> dict[str, bytes]:
+    """Returns them by their checksums. run.json names them so, since it is behind them until the next save."""
+    pictures = []
+    for path in (run_dir / FOLDER).glob(f"*-{_WORST}*.{PICTURE}"):
+        with contextlib.suppress(OSError):
+            pictures.append(path.read_bytes())
+    return {checksum_of(png): png for png in pictures}
+
+
+def checksum_of(png: bytes) -> str:
+    return f"{zlib.crc32(png):08x}"
 
 
 def media_files(run_dir: Path) -> Iterator[MediaFile]:

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,8 @@ from treadle.runs.experiment import flattened
 
 Line = dict[str, float]
 
-_MAX_LINES = 600  # of a log to draw, not counting validations
+_MAX_LINES = 1000  # of each kind in a log
+_MAX_KINDS = 8  # with more, each keeps fewer lines
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class StoredRun:
     def best(self) -> dict[str, Any]:
         """The monitor, score, epoch and step of the best model; empty if there is none."""
         best = self.section("best")
-        return best if all(type(best.get(name)) in (int, float) for name in ("score", "step")) else {}
+        return best if all(_is_number(best.get(name)) for name in ("score", "step")) else {}
 
     @property
     def best_text(self) -> str:
@@ -51,19 +52,13 @@ class StoredRun:
         return found if isinstance(found := self.record.get(name), dict) else {}
 
     def lines(self) -> list[Line]:
-        """Returns the log's lines. A long log is thinned to every validation, and evenly spaced lines between."""
+        """Returns the log's lines. A long log is thinned evenly, but keeps the best step and every spike."""
         try:
-            texts = (self.path / "metrics.jsonl").read_bytes().splitlines()
+            with (self.path / "metrics.jsonl").open("rb") as file:
+                texts = _thinned(file, self.best.get("step"))
         except OSError:
             return []
-        # Lines are chosen by their text, because parsing all of a long log would be slow.
-        best = f'"step": {self.best.get("step")},'.encode()
-        validations = [k for k, text in enumerate(texts) if b'"valid_' in text or best in text]
-        widths = [text.count(b'":') for text in texts]
-        usual_width = statistics.median(widths or [0])
-        wider = [k for k, width in enumerate(widths) if width > usual_width]  # with what a callback logs now and then
-        chosen = sorted({*_thinned(range(len(texts))), *_thinned(wider), *validations})
-        return [line for k in chosen if "step" in (line := _numbers_in(texts[k]))]
+        return [line for text in texts if "step" in (line := _numbers_in(text))]
 
 
 def read_run(path: Path) -> StoredRun | None:
@@ -115,19 +110,54 @@ def _runs_in(path: Path) -> Iterator[StoredRun]:
             note(f"{folder} is left out: its run.json is damaged. Continuing the run writes it again.")
 
 
-def _thinned(indices: Sequence[int]) -> list[int]:
-    """Returns evenly spaced indices, and the last."""
-    every = math.ceil(len(indices) / _MAX_LINES) or 1
-    return [*indices[every - 1 :: every], *indices[-1:]]
+def _thinned(texts: Iterable[bytes], best_step: float | None) -> list[bytes]:
+    """Choose lines by their text, because parsing all of a long log would be slow.
+
+    Each kind of line is thinned by itself, so that validations, and what a callback logs now and then, are not lost
+    among the others.
+    """
+    best = f'"step": {best_step},'.encode()
+    kept: dict[int, bytes] = {}
+    kinds = defaultdict[tuple[int, bool], _Sample](_Sample)
+    for number, text in enumerate(texts):
+        has_spike = b'"spike_step"' in text
+        if has_spike or best in text:
+            kept[number] = text
+        columns = text.count(b'":') - (2 if has_spike else 0)  # so that runs which are compared keep the same steps
+        kinds[columns, b'"valid_' in text].add(number, text)
+    every = math.ceil(len(kinds) / _MAX_KINDS)
+    for sample in kinds.values():
+        kept.update([*sample.lines[::every], sample.last])
+    return [kept[number] for number in sorted(kept)]
+
+
+class _Sample:
+    """Evenly spaced lines, from the first on, of any number that are added."""
+
+    def __init__(self) -> None:
+        self.lines: list[tuple[int, bytes]] = []
+        self._added, self._every = 0, 1
+
+    def add(self, number: int, text: bytes) -> None:
+        self.last = number, text
+        if self._added % self._every == 0:
+            self.lines.append(self.last)
+            if len(self.lines) > _MAX_LINES:
+                self.lines, self._every = self.lines[::2], 2 * self._every
+        self._added += 1
 
 
 def _numbers_in(text: bytes) -> Line:
     try:
         line = json.loads(text)
-    except ValueError:  # a crash left the line incomplete
+    except (ValueError, RecursionError):  # a crash left the line incomplete
         return {}
     items = line.items() if isinstance(line, dict) else ()
-    return {name: value for name, value in items if type(value) in (int, float) and abs(value) < 1e300}
+    return {name: value for name, value in items if _is_number(value)}
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e300
 
 
 def _is_locked(path: Path) -> bool:

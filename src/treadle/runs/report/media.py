@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import html
 import io
 import itertools
 from collections import defaultdict
@@ -14,7 +15,7 @@ _STEPS_PER_NAME = 4
 _MAX_CHARACTERS = 4000  # of one text
 _MAX_PICTURE_BYTES = 150_000  # a larger picture is shown as a JPEG of `_THUMBNAIL` pixels
 _THUMBNAIL = (640, 640)
-_MAX_TOTAL_BYTES = 3_000_000
+_MAX_TOTAL_BYTES = 2_000_000
 _MAX_SHOWN = 200
 
 
@@ -37,23 +38,27 @@ def media_to_show(run_dir: Path) -> list[Shown]:
     for file in chosen[:_MAX_SHOWN]:
         with contextlib.suppress(OSError):  # the file is damaged, or a resume has just deleted it
             shown.append(_read(file))
-            size += len(shown[-1].text) + len(shown[-1].picture)
+            size += len(html.escape(shown[-1].name + shown[-1].text).encode()) + len(shown[-1].picture)
         if size >= _MAX_TOTAL_BYTES:
             break
     return sorted(shown)
 
 
+def data_url(picture: bytes, kind: str = "png") -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
+
+
 def _read(file: MediaFile) -> Shown:
     if file.kind != TEXT:
-        return Shown(file.name, file.step, picture=_data_url(file.path))
+        return Shown(file.name, file.step, picture=_picture(file.path))
     with file.path.open(encoding="utf-8", errors="replace") as stream:
         text = stream.read(_MAX_CHARACTERS)
         return Shown(file.name, file.step, text=f"{text}..." if stream.read(1) else text)
 
 
-def _data_url(path: Path) -> str:
+def _picture(path: Path) -> str:
     if path.stat().st_size <= _MAX_PICTURE_BYTES:
-        return f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"
+        return data_url(path.read_bytes())
     from PIL import Image
 
     jpeg = io.BytesIO()
@@ -61,4 +66,4 @@ def _data_url(path: Path) -> str:
         smaller = image.convert("RGB")
     smaller.thumbnail(_THUMBNAIL)
     smaller.save(jpeg, "JPEG")
-    return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
+    return data_url(jpeg.getvalue(), "jpeg")

@@ -22,10 +22,11 @@ from treadle.data.sources.windows import Batch
 from treadle.distributed.communicator import Communicator, SingleProcess
 from treadle.distributed.sharding import reshard
 from treadle.metrics.accuracy import follow_loss
-from treadle.training.evaluation.analysis import ClassifierResults, each_example
+from treadle.training.evaluation.analysis import each_example
 from treadle.training.evaluation.columns import Columns, columns_of
 from treadle.training.evaluation.metric_updates import DistributedMetricUpdates, MetricUpdates
 from treadle.training.evaluation.rows import FirstExample, RowCheck
+from treadle.training.evaluation.worst import WorstExamples
 from treadle.training.step.all_reduce import with_stand_ins
 from treadle.training.step.forward import Forward, LossForward, Output
 from treadle.training.step.memory import add_advice
@@ -70,27 +71,29 @@ class Evaluator:
         batches: Iterable[Counted],
         seed: int | None = None,
         between_batches: Callable[[], None] = lambda: None,
-        results: ClassifierResults | None = None,
+        worst: WorstExamples | None = None,
         to_columns: Callable[[str, Any], Columns] = columns_of,
     ) -> dict[str, float]:
-        """The weighted means of the loss and the logs, and the metrics. Each example's class is added to `results`."""
+        """The weighted means of the loss and the logs, and the metrics. `worst` is shown every batch."""
         means, unread, updates = Means(), list[BatchMetrics](), self._metric_updates()
+        forward = self.forward if worst is None else worst.forward
 
         def flush() -> None:
             read_off_device(unread)
             means.add(unread)
             unread.clear()
 
-        def run(model: nn.Module, batch: Batch) -> tuple[Output, float]:
-            return self.forward(model, batch.to(self.forward.device))
+        def run(model: nn.Module, loaded: Batch) -> tuple[Batch, Output, float]:
+            batch = loaded.to(forward.device)
+            return batch, *forward(model, batch)
 
         with self._evaluating(), updates.started():
             for done, passes in enumerate(self._passes(run, batches, seed), 1):
-                for batch, (output, count) in passes:
+                for _, (batch, output, count) in passes:
                     unread.append(metrics_of(output, count, self.forward.summed))
+                    if worst is not None:
+                        worst.add(batch, output, count)
                     self._update_metrics(updates, batch, output, count)
-                    if results is not None:
-                        results.add(batch, self.forward, output)
                 if len(unread) >= _MOST_UNREAD:
                     flush()
                 if done % _BETWEEN_EXCHANGES == 0:

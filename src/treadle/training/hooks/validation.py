@@ -7,12 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from treadle.core.errors import CheckpointError
 from treadle.runs.history import History, add_row
+from treadle.runs.media import save_worst_pictures
 from treadle.training.config import FitConfig
-from treadle.training.evaluation.analysis import ClassifierResults
 from treadle.training.evaluation.best import BestTracker, score_in
 from treadle.training.evaluation.columns import NarrowColumns
 from treadle.training.evaluation.evaluator import Evaluator
+from treadle.training.evaluation.showing import for_report
+from treadle.training.evaluation.worst import WorstExamples
 from treadle.training.hooks.records import Records
 from treadle.training.hooks.user_log import UserLog
 from treadle.training.mistakes.loaders import is_in_order
@@ -54,13 +57,13 @@ class Validator:
     between_batches: Callable[[], None]  # so that a long validation can show progress, and be interrupted
     on_failure: Callable[[], None]  # called before the error goes on
 
-    def validate(self, record: dict[str, Any], results: ClassifierResults | None) -> tuple[Scores, Scores]:
+    def validate(self, record: dict[str, Any], worst: WorstExamples | None) -> tuple[Scores, Scores]:
         """The sets' scores, and the callbacks'. With `record`, the rest of the row, they must have the monitor."""
         self.guard.check_weights(record["step"])
         self.state.broadcast_buffers(self.evaluator.communicator)
         try:
             with self.evaluator.communicator.together(), self.state.evaluating():
-                scores = self._score_sets(results)
+                scores = self._score_sets(worst)
                 logged = self._score_by_callbacks(record | scores)
             if self.config.best is not None or schedules_of(self.state.phases, "validation"):
                 score_in(record | scores | logged, self.config.monitor)
@@ -72,16 +75,16 @@ class Validator:
             raise
         return scores, logged
 
-    def best_model(self, results: ClassifierResults | None) -> dict[str, Any]:
+    def best_model(self, worst: WorstExamples | None) -> dict[str, Any]:
         """The weights that were scored, with what the report shows of them. All ranks must call this."""
-        if results is None:
+        if worst is None:
             return self.state.weights()
         communicator, first_set = self.evaluator.communicator, next(iter(self.config.valid.values())).data
         rows_are_indices = is_in_order(first_set) and not getattr(first_set, "skipped", None)
-        analysis = results.summary(communicator, is_in_order=all(communicator.all_gather_object(rows_are_indices)))
-        return self.state.weights() | {"analysis": analysis}
+        are_indices = all(communicator.all_gather_object(rows_are_indices))
+        return self.state.weights() | for_report(worst.findings(communicator), first_set, is_in_order=are_indices)
 
-    def _score_sets(self, results: ClassifierResults | None) -> dict[str, float]:
+    def _score_sets(self, worst: WorstExamples | None) -> dict[str, float]:
         scores: dict[str, float] = {}
         for prefix, source in self.config.valid.items():
             self.between_batches()
@@ -89,9 +92,9 @@ class Validator:
             with contextlib.closing(batches):
                 columns_of = functools.partial(self.columns.of_metric, prefix)
                 first = itertools.islice(batches, self.config.validate_batches)
-                of_set = self.evaluator.evaluate(first, self.seeds.run, self.between_batches, results, columns_of)
+                of_set = self.evaluator.evaluate(first, self.seeds.run, self.between_batches, worst, columns_of)
             scores |= {prefix + name: value for name, value in of_set.items()}
-            results = None  # the report analyses the first set only
+            worst = None  # the report analyses the first set only
         return scores
 
     def _score_by_callbacks(self, record: dict[str, Any]) -> Scores:
@@ -117,8 +120,12 @@ class Validate:
     listeners: Sequence[Callable[[Validation], None]]
     is_ending: Callable[[], bool]
     on_listener_failure: Callable[[], None]  # called before the error goes on
+    _has_begun: bool = False
 
     def after_step(self, result: StepResult) -> None:
+        if not self._has_begun:  # a fork, or a run that resumes after a crash, may lack its best model's pictures
+            self._has_begun = True
+            self._save_pictures()
         if result.window.ends_epoch and (result.skip is Skip.NO_BATCHES or self.config.validate_every):
             self._correct_last_row()
         is_scheduled = self._is_scheduled()
@@ -128,19 +135,29 @@ class Validate:
 
     def _validate(self, is_scheduled: bool) -> None:
         is_reported = self.best is not None and self.config.run_dir is not None and self.config.valid
-        results = ClassifierResults() if is_reported else None
-        scores, logged = self.validator.validate(self.records.of_interval(self.meter.row, {}), results)
+        worst = WorstExamples(self.validator.evaluator.forward) if is_reported else None
+        scores, logged = self.validator.validate(self.records.of_interval(self.meter.row, {}), worst)
         row = self.records.of_interval(self.meter.take_row(), scores | logged)
         add_row(self.history, row)
         is_best = self.best is not None and self.best.observe(
-            row, lambda: self.validator.best_model(results), counts_for_patience=is_scheduled
+            row, lambda: self.validator.best_model(worst), counts_for_patience=is_scheduled
         )
+        if is_best:
+            self._save_pictures()
         try:
             for listener in self.listeners:
                 listener(Validation(row, scores, logged, is_best, is_scheduled))
         except Exception:
             self.on_listener_failure()
             raise
+
+    def _save_pictures(self) -> None:
+        """Put the pictures of the best model's worst examples in media/, since run.json is for people to read."""
+        best = None if self.best is None else self.best.best
+        run_dir = self.config.run_dir
+        if best is not None and run_dir is not None and self.validator.evaluator.communicator.rank == 0:
+            with contextlib.suppress(CheckpointError):  # the report is not worth ending a run for
+                save_worst_pictures(run_dir.path, best.get("pictures", ()))
 
     def _is_scheduled(self) -> bool:
         position, every = self.position, self.config.validate_every
