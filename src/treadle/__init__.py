@@ -20,7 +20,7 @@ from treadle.data import Loader
 from treadle.runs.fork import Fork
 from treadle.runs.history import History
 from treadle.training.evaluation.best import Best
-from treadle.training.functions import evaluate, train_batch, train_epoch, train_model
+from treadle.training.functions import evaluate, predict, train_batch, train_epoch, train_model
 from treadle.training.job import Job
 from treadle.training.step.ema import EMA
 from treadle.training.step.forward import Output
@@ -30,6 +30,7 @@ from treadle.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from treadle.diagnose.check import check
+    from treadle.diagnose.explain.explanation import explain
     from treadle.diagnose.find_batch_size import find_batch_size
     from treadle.diagnose.find_lr import find_lr
     from treadle.diagnose.profile import profile
@@ -65,6 +66,7 @@ __all__ = [
     "compare",
     "data",
     "evaluate",
+    "explain",
     "export",
     "find_batch_size",
     "find_lr",
@@ -73,6 +75,7 @@ __all__ = [
     "metrics",
     "per_epoch",
     "per_step",
+    "predict",
     "profile",
     "rank",
     "ranks",
@@ -89,6 +92,7 @@ _ON_USE = {name: f"diagnose.{name}" for name in ("check", "find_batch_size", "fi
     "TensorBoard": "experiments.loggers",
     "WandB": "experiments.loggers",
     "compare": "experiments.compare",
+    "explain": "diagnose.explain.explanation",
     "export": "experiments.weights",
     "join_ranks": "distributed.groups",
     "load_weights": "experiments.weights",

@@ -18,7 +18,7 @@ class CannotSlice(Exception):
     """Its text says which field of the batch does not have one row for each example."""
 
 
-def sliced(batch: Any, examples: int, rows: slice) -> Any:
+def sliced(batch: Any, examples: int, rows: slice | list[int]) -> Any:
     """A batch of the same structure, with only the examples in `rows`. Single values, such as a number, are kept."""
     slicer = _Slicer(examples, rows)
     part = slicer.take(batch, "batch", is_whole_batch=True)
@@ -28,7 +28,7 @@ def sliced(batch: Any, examples: int, rows: slice) -> Any:
 
 
 class _Slicer:
-    def __init__(self, examples: int, rows: slice) -> None:
+    def __init__(self, examples: int, rows: slice | list[int]) -> None:
         self._examples, self._rows = examples, rows
         self.has_found_rows = False
 
@@ -38,22 +38,26 @@ class _Slicer:
             return self._of_array(value, name) if value.ndim else value
         if isinstance(value, PackedSequence):
             self._expect(int(value.batch_sizes[0]), name, "sequences")
-            return pack_sequence(unpack_sequence(value)[self._rows], enforce_sorted=value.sorted_indices is None)
+            is_sorted = value.sorted_indices is None and isinstance(self._rows, slice)
+            return pack_sequence(self._items(unpack_sequence(value)), enforce_sorted=is_sorted)
         if isinstance(value, list | tuple) and self._lists_examples(value, is_whole_batch):
             self._expect(len(value), name, "items")
-            return value[self._rows]
+            return self._items(value)
         if (fields := fields_of(value)) is not None:
             return with_fields(value, self._of_fields(fields, name, are_items=isinstance(value, Mapping)))
         return value if isinstance(value, _SCALARS) or callable(value) else self._of_object(value, name)
+
+    def _items(self, items: Any) -> Any:
+        return items[self._rows] if isinstance(self._rows, slice) else type(items)(items[row] for row in self._rows)
 
     def _of_array(self, array: Any, name: str) -> Any:
         is_nested = isinstance(array, Tensor) and array.is_nested
         shape = "" if is_nested else f"in its shape {tuple(array.shape)}"
         self._expect(array.size(0) if is_nested else len(array), name, f"rows {shape}".strip())
         if is_nested:
-            return torch.nested.as_nested_tensor(list(array.unbind()[self._rows]), layout=array.layout)
+            return torch.nested.as_nested_tensor(list(self._items(array.unbind())), layout=array.layout)
         if isinstance(array, Tensor) and array.layout != torch.strided:
-            rows = torch.arange(self._rows.start, self._rows.stop, device=array.device)
+            rows = torch.arange(len(array), device=array.device)[self._rows]
             return array.to_sparse_coo().index_select(0, rows).coalesce().to_sparse(layout=array.layout)
         return array[self._rows]
 

@@ -7,7 +7,7 @@ import inspect
 import itertools
 import math
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -186,22 +186,35 @@ class Trial:
 @contextlib.contextmanager
 def trial_of(job: Job, tool: str) -> Iterator[Trial]:
     """Start a trial, and afterwards restore the job's model, data and generators. `tool` is named in errors."""
+    check_job(job, tool)
+    engine, config = engine_of(job.trainer), _fit_config(job)
+    for source in (config.train, *config.valid.values()):
+        if isinstance(source.data, Iterator):
+            raise ConfigError(
+                f"{source.name} is an iterator, which {tool} would use up. Give the job a Loader, a list, or an object "
+                "whose __iter__ starts again."
+            )
+    has_budget = bool(job.options.get("epochs") or job.options.get("steps"))
+    with job_kept(job) as snapshot:
+        yield Trial(engine, config, has_budget, snapshot)
+
+
+def check_job(job: Job, tool: str) -> None:
     if not isinstance(job, Job):
         hint = "Call the function, as in build()." if callable(job) else "Make one: treadle.Job(trainer, train, valid)."
         raise ConfigError(f"{tool} takes a treadle.Job, but got a {type(job).__name__}. {hint}")
     if engine_of(job.trainer).running is not None or ranks() > 1:
-        raise ConfigError(f"{tool} cannot run during fit, or on several ranks. Call it beforehand, in one process.")
-    engine, config = engine_of(job.trainer), _fit_config(job)
+        raise ConfigError(f"{tool} cannot run during fit, or on several ranks. Call it outside fit, in one process.")
+
+
+@contextlib.contextmanager
+def job_kept(job: Job) -> Iterator[Snapshot]:
+    """A context after which the job's modules, data and generators are as they were."""
+    engine = engine_of(job.trainer)
     state = engine.state
-    sources = {source.name: source.data for source in (config.train, *config.valid.values())}
-    for name, data in sources.items():
-        if isinstance(data, Iterator):
-            raise ConfigError(
-                f"{name} is an iterator, which {tool} would use up. Give the job a Loader, a list, or an object "
-                "whose __iter__ starts again."
-            )
+    valid = job.valid if isinstance(job.valid, Mapping) else {"": job.valid}
+    sources = {"train": job.train} | {f"valid {name}": data for name, data in valid.items() if data is not None}
     steps = {"step": [phase.forward.function for phase in state.phases], "eval_step": engine.evaluator.forward.function}
-    has_budget = bool(job.options.get("epochs") or job.options.get("steps"))
     ema_is_current = state.average is not None and state.average.is_current()
     try:
         with (
@@ -212,7 +225,7 @@ def trial_of(job: Job, tool: str) -> Iterator[Trial]:
             notes_to(lambda _: None),
             torch.enable_grad(),
         ):
-            yield Trial(engine, config, has_budget, snapshot)
+            yield snapshot
     finally:
         if ema_is_current:  # otherwise the EMA would take the trial's steps for weights that the user loaded
             assert state.average is not None

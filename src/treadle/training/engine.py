@@ -1,8 +1,9 @@
 """What a Trainer holds from one call to the next. `check`, `profile` and `verify` work on this too."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -40,7 +41,16 @@ from treadle.training.step.nonfinite import explain_offered
 from treadle.training.step.phases import PhasedStep, PhaseState, no_eval_step
 from treadle.training.step.reducer import GradientReducer
 from treadle.training.step.result import Step
-from treadle.training.step.train_step import TrainStep
+from treadle.training.step.train_step import GradientStep, TrainStep
+
+
+class Replay(Protocol):
+    """What `explain` gives the engine, to train again without a directory. It is a callback as well."""
+
+    def begin(self, run: RunState) -> None:
+        """Load the run's checkpoint."""
+
+    def wrap(self, step: GradientStep) -> GradientStep: ...
 
 
 class Engine:
@@ -54,7 +64,7 @@ class Engine:
         metrics: Mapping[str, Any] | None,
         shows_progress: bool,
     ) -> None:
-        self.state, self._callbacks, self._shows_progress = state, callbacks, shows_progress
+        self.state, self.callbacks, self._shows_progress = state, callbacks, shows_progress
         self.callbacks_score = callbacks.listen_to("on_evaluate")
         self.communicator = Communicator(state.device) if ranks() > 1 else SingleProcess()
         forward = _forward_for_evaluation(state, eval_step)
@@ -67,7 +77,12 @@ class Engine:
         self._runs = 0  # how many runs this Trainer has made
         self._encoding: Encoding | None = None  # of the data that it last trained on
         self._wrap_forward: Callable[[ForwardPass], ForwardPass] = lambda forward: forward
+        self._replay: Replay | None = None
         self.running: Fit | None = None
+
+    @property
+    def has_trained(self) -> bool:
+        return self._runs > 0
 
     def fit(self, train: Any, valid: Any, **options: Any) -> History:
         """`Trainer.fit`: load the run's checkpoint if it has one, and train."""
@@ -85,17 +100,24 @@ class Engine:
                 contextlib.closing(run.config.train),
                 checkpointer.opened(progress, seed_is_declared=self._declared_seed is not None),
             ):
+                if self._replay is not None:
+                    self._replay.begin(run)
                 self.seed, self.history, self._encoding = run.seeds.run, run.history, run.config.train.encoding
-                self.running = Fit(run, self._callbacks, self.evaluator, checkpointer, progress, signals)
+                self.running = Fit(run, self.callbacks, self.evaluator, checkpointer, progress, signals)
                 self.running.train(self._train_step(run))
         return run.history
+
+    def stop(self) -> None:
+        """`Trainer.stop`. A replay goes on, since the run itself has been resumed after any stop on its way."""
+        if self.running is not None and self._replay is None:
+            self.running.requests.stop()
 
     def _new_run(self, config: FitConfig) -> RunState:
         if self._declared_seed is None and (declared_since := declared_seed()) is not None:
             self.seed = self._declared_seed = declared_since
         self.state.micro_batch.check_ranks(self.communicator)
         check_monitor(config, self.state.phases, self.evaluator)
-        return RunState(self.state, config, self._callbacks, self.communicator, self.seed, stage=self._runs)
+        return RunState(self.state, config, self.callbacks, self.communicator, self.seed, stage=self._runs)
 
     @contextlib.contextmanager
     def reading(self, loader: Iterable[Any], *, labels: bool) -> Iterator[tuple[Iterator[Counted], int]]:
@@ -111,15 +133,28 @@ class Engine:
 
     def observe(self, observer: Any, wrap_forward: Callable[[ForwardPass], ForwardPass]) -> None:
         """Make later runs a rehearsal that `observer`, a callback, watches, with each forward pass wrapped."""
-        self._callbacks, self._wrap_forward = self._callbacks.for_rehearsal(observer), wrap_forward
+        self.callbacks, self._wrap_forward = self.callbacks.for_rehearsal(observer), wrap_forward
+
+    @contextlib.contextmanager
+    def replaying(self, replay: Replay, window_size: int) -> Iterator[None]:
+        """A context in which `fit` is a quiet rehearsal, with the batches of all ranks, that the engine forgets."""
+        before = dict(vars(self))
+        self.observe(replay, self._wrap_forward)
+        self._replay, self._shows_progress = replay, False
+        self.state = copy.copy(self.state)
+        self.state.accumulate = window_size
+        try:
+            yield
+        finally:
+            vars(self).update(before)
 
     def _train_step(self, run: RunState) -> Step:
         """A `TrainStep` for each optimizer, joined into the one step that the loop calls."""
         state = self.state
-        wrapped = {
-            phase: with_closure(with_micro_batches(self._step_of(phase, run), state.micro_batch), state.undo_for)
-            for phase in state.phases
-        }
+        steps = {phase: with_micro_batches(self._step_of(phase, run), state.micro_batch) for phase in state.phases}
+        if self._replay is not None:
+            steps = {phase: self._replay.wrap(step) for phase, step in steps.items()}
+        wrapped = {phase: with_closure(step, state.undo_for) for phase, step in steps.items()}
         step = PhasedStep(wrapped, state.average) if state.has_phases else wrapped[state.phases[0]]
         return with_memory_advice(step, state.accumulate, state.micro_batch.advice)
 

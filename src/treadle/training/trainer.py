@@ -220,8 +220,7 @@ class Trainer:
 
     def stop(self) -> None:
         """Make `fit` return after the present step. With a `run_dir`, a later `fit` continues from there."""
-        if self._engine.running is not None:
-            self._engine.running.requests.stop()
+        self._engine.stop()
 
     def _order_of(self, keys: Any) -> list[int] | None:
         """The rearrangement that puts examples with these keys in dataset order."""

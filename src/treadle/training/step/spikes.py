@@ -8,9 +8,10 @@ from typing import Any
 
 from treadle.training.step.result import BatchMetrics
 
-_RECENT = 100  # values that say what is usual
+_RECENT = 50  # values that say what is usual
 _UPDATE_EVERY = 10  # values, so that a climb over several steps does not raise its own limit
 _LEAST_LOSS_SPIKE, _LEAST_NORM_SPIKE = 1.5, 10.0  # times the usual value
+_NORMS_STRAY = 3.0  # times as far as losses do, for their size at the start of a run
 _CALM_AFTER = 10  # steps without a spike, after which the next is a new event
 
 
@@ -19,6 +20,7 @@ class Baseline:
     """What is usual for one number, such as the loss, and the limit above which it is a spike."""
 
     least_size: float
+    leeway: float = 1.0
     recent: list[float] = field(default_factory=list)
     initial: float = 0.0  # the usual value at the start of the run
     usual: float = 0.0
@@ -41,8 +43,9 @@ class Baseline:
             self.limit = math.inf
             return
         # A loss near zero jumps by large factors in a healthy run, so a rise must also matter beside the first losses.
-        out_of_a_steady_run = max(usual * min(highest / usual, 1e6) ** 5, usual + self.initial / 10)
-        out_of_any_run = usual + max(50 * (high - usual), 2 * self.initial)
+        scale = self.initial * self.leeway
+        out_of_a_steady_run = max(usual * min(highest / usual, 1e6) ** 5, usual + scale / 10)
+        out_of_any_run = usual + max(min(50 * (high - usual), 12 * highest), 2 * scale)
         self.limit = max(min(out_of_a_steady_run, out_of_any_run), usual * self.least_size)
 
 
@@ -89,7 +92,7 @@ class SpikeWatch:
         return self._baseline(f"loss.{phase}", _LEAST_LOSS_SPIKE)
 
     def norm_baseline(self, phase: str) -> Baseline:
-        return self._baseline(f"norm.{phase}", _LEAST_NORM_SPIKE)
+        return self._baseline(f"norm.{phase}", _LEAST_NORM_SPIKE, _NORMS_STRAY)
 
     def is_unsettled(self, step: int) -> bool:
         """Whether a spike at this step would belong to those before it."""
@@ -115,9 +118,9 @@ class SpikeWatch:
         self._counts = {phase: list(counts) for phase, counts in state["counts"].items()}
         self._worst, self.began, self.last = state["worst"], state["began"], state["last"]
 
-    def _baseline(self, name: str, least_size: float) -> Baseline:
+    def _baseline(self, name: str, least_size: float, leeway: float = 1.0) -> Baseline:
         if name not in self._baselines:
-            self._baselines[name] = Baseline(least_size)
+            self._baselines[name] = Baseline(least_size, leeway)
         return self._baselines[name]
 
     def _share(self, phase: str, count: float) -> float:
