@@ -19,7 +19,7 @@ from treadle.core.errors import DataError
 from treadle.core.slicing import CannotSlice, sliced
 from treadle.data.datasets.stream import is_stream
 from treadle.data.loader import pipeline_of
-from treadle.data.sources.clone import arguments_of, can_clone, clone_loader
+from treadle.data.sources.clone import arguments_of, can_clone, clone_loader, is_indexed
 from treadle.data.sources.windows import Batch, Window
 from treadle.diagnose.explain.keys import examples_in, place_of
 from treadle.diagnose.explain.scene import Scene
@@ -96,6 +96,8 @@ class Batches:
 
     def _can_recollate(self) -> bool:
         """Whether loading the batches again gives the very same ones."""
+        if not (is_indexed(self._data) or is_stream(self._data.dataset)):
+            return False
         try:
             return all(
                 batch.is_empty or digest(self._recollated(position, range(batch.examples))) == digest(batch.data)

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import copy
+import operator
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from treadle.core.torch_compat import copy_data_loader
 from treadle.data.datasets.images.folder import ImageFolder
+from treadle.data.datasets.mix import Mix
 from treadle.data.datasets.stream import Stream, is_stream
 from treadle.data.loader import Loader
 from treadle.data.protocol import length_of, reads_as
@@ -21,12 +23,15 @@ from treadle.data.sources.windows import Window
 
 
 class Example(NamedTuple):
-    key: Any  # its index in the dataset. In a Stream, its shard and its offset there
+    key: Any  # its index in the dataset. In a Stream, its shard and its offset. In a Mix, its source too
     record: Any = None  # of a Stream, which cannot be asked for it again
 
 
 def has_keys(data: Any) -> bool:
-    return is_indexed(data) or (isinstance(data, Loader) and is_stream(data.dataset) and data.batch_size is not None)
+    if is_indexed(data):
+        return True
+    is_batched = isinstance(data, Loader) and data.batch_size is not None
+    return is_batched and (is_stream(data.dataset) or isinstance(data.dataset, Mix))
 
 
 def examples_in(window: Window, data: Any, seed: int, data_state: Any) -> list[list[Example]] | None:
@@ -60,12 +65,16 @@ def _of_keys(data: Any) -> Any:
     return copy_data_loader(data, dataset=dataset, collate_fn=list, worker_init_fn=None, pin_memory=False)
 
 
-def _keys_of(dataset: Any) -> Any:
+def _keys_of(dataset: Any, source: str | None = None) -> Any:
+    """A dataset that is read as this one is, and gives `Example`s. `source` is its name in a Mix."""
+    if isinstance(dataset, Mix):
+        return Mix({name: _keys_of(each, name) for name, each in dataset.sources.items()}, dataset.stages, dataset.size)
     if not is_stream(dataset):
-        return _Keys(length_of(dataset))
+        return _Keys(length_of(dataset), source)
 
     def read(shard: Any) -> Iterator[Example]:
-        return (Example((shard, offset), record) for offset, record in enumerate(dataset.read(shard)))
+        for offset, record in enumerate(dataset.read(shard)):
+            yield Example(_in_source(source, (shard, offset)), record)
 
     options = {name: getattr(dataset, name) for name in ("shuffle", "buffer", "endless", "lanes")}
     return Stream(dataset.shards, read, **options)
@@ -74,12 +83,17 @@ def _keys_of(dataset: Any) -> Any:
 @dataclass
 class _Keys(Dataset[Example]):
     length: Any
+    source: str | None
 
     def __len__(self) -> int:
-        return len(range(self.length))
+        return operator.index(self.length)
 
     def __getitem__(self, key: Any) -> Example:
-        return Example(key.item() if getattr(key, "ndim", None) == 0 else key)
+        return Example(_in_source(self.source, key.item() if getattr(key, "ndim", None) == 0 else key))
+
+
+def _in_source(source: str | None, key: Any) -> Any:
+    return key if source is None else (source, key)
 
 
 def place_of(dataset: Any, key: Any) -> str | None:
@@ -87,6 +101,8 @@ def place_of(dataset: Any, key: Any) -> str | None:
     if is_stream(dataset):
         shard, offset = key
         return f"{os.fspath(shard) if isinstance(shard, os.PathLike) else str(shard)[:200]}, record {offset + 1}"
+    if isinstance(dataset, Mix):
+        return place_of(dataset.sources[key[0]], key[1])
     if type(key) is not int:
         return None
     if reads_as(dataset, Subset):
