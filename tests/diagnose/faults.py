@@ -71,6 +71,17 @@ def tokens(size, **layers):
     return x, x % 15 + 1, Tagger(**layers), nn.CrossEntropyLoss()
 
 
+def noisy(problem):
+    """The problem with a third of its labels drawn at random, so that it is never learnt and gradients stay large."""
+
+    def make(size):
+        x, y, model, loss_fn = problem(size)
+        y[::3] = torch.randint_like(y[::3], int(y.max()) + 1)
+        return x, y, model, loss_fn
+
+    return make
+
+
 def index_at(step=STEP, row=ROW, batch_size=16, size=None):
     """The index of the example that a job's shuffled loader has there."""
     order = list(treadle.Loader(range(size or STEPS * batch_size), batch_size, shuffle=True, seed=1))

@@ -48,6 +48,9 @@ from tests.helpers import (
 )
 from treadle.cli.main import main
 from treadle.data import Arrays, ImageFolder, Mix, Stream
+from treadle.runs.logger import Logger
+
+pytestmark = on_purpose("unshuffled", "nonfinite-input", "input-scale")
 
 with_nan = functools.partial(job_of, amounts, input_of(NAN))
 
@@ -76,8 +79,13 @@ def counting_passes(job):
 
 def test_the_run_is_not_changed_and_trackers_and_on_end_hear_nothing():
     heard = []
+
+    class Tracker(Logger):
+        def begin(self, start):
+            heard.append(start)
+
     callbacks = [
-        treadle.TensorBoard(),
+        Tracker(),
         Hooks(on_step=lambda trainer, _: trainer.log({"note": "text"}), on_end=lambda *_: heard.append(1)),
     ]
     trained(with_nan())
@@ -96,7 +104,7 @@ def test_the_job_is_left_as_it_was_built():
 @pytest.mark.parametrize(
     ("other", "difference"),
     [
-        (lambda: job_of(amounts), "train.values was"),
+        (lambda: job_of(amounts), "at which the run failed, went well"),
         (lambda: with_nan(lr=0.01), "optimizer.lr was 0.03, and is now 0.01"),
         (lambda: with_nan(layer=(1, lambda: nn.Linear(16, 16))), "model."),
         (lambda: with_nan(trainer=rate_times(2, step=22)), "its mean loss up to step 30 is"),
@@ -291,6 +299,11 @@ def test_a_step_that_was_skipped_can_be_explained():
     assert (result.reproduced, result.cause, result.examples) == (True, "non-finite input", [index_at()])
 
 
+def test_an_extreme_target_is_found_though_fp16_skipped_its_step():
+    result = explained(lambda: job_of(amounts, target_of(200), trainer={"precision": "fp16"}))
+    assert (result.cause, result.examples) == ("extreme target", [index_at()])
+
+
 def test_the_phase_at_fault_is_named():
     def build():
         job = adversaries()
@@ -303,18 +316,18 @@ def test_the_phase_at_fault_is_named():
 
 
 def test_a_step_that_changes_its_inputs_in_place_is_made_again_from_the_same_ones():
-    class Shift(nn.Module):
+    class Negate(nn.Module):
         def forward(self, x):
-            return x.sub_(5)
+            return x.neg_()
 
-    assert explained(lambda: job_of(table, wrong_label, layer=(0, Shift)), STEP).examples == [index_at()]
+    assert explained(lambda: job_of(table, wrong_label, layer=(0, Negate)), STEP).examples == [index_at()]
 
 
 # Naming the examples
 
 
 def sorted_by_target(examples):
-    return default_collate(sorted(examples, key=lambda example: float(example[1])))
+    return default_collate(sorted(examples, key=lambda example: example[1].item()))
 
 
 @pytest.mark.parametrize(
@@ -425,16 +438,18 @@ def test_the_printed_fork_steps_round_the_cause(save_every, accumulate):
     assert ("up to and including" in str(result)) == (save_every != STEP - 1)
 
 
-def test_a_fork_that_meets_the_next_fault_is_explained_in_turn():
+@pytest.mark.parametrize("start", [0, 20])
+def test_a_fork_that_meets_the_next_fault_is_explained_in_turn(start):
     later = index_at(step=STEP + 4, row=ROW)
 
     def build(**options):
+        options["save_every"] = start or None
         return job_of(amounts, lambda x, y, index: x.index_fill_(0, torch.tensor([index, later]), NAN), **options)
 
     fork = explained(build).fork
     result = treadle.explain(build(start_from=fork), trained(build(start_from=fork), "second"))
-    assert (result.step, result.examples) == (20 + 4, [later])
-    assert build().fit(run_dir="third", start_from=result.fork)["step"][-1] == 20 + STEPS - STEP - 4
+    assert (result.step, result.examples) == (start + 4, [later])
+    assert build().fit(run_dir="third", start_from=result.fork)["step"][-1] == start + STEPS - STEP - 4
 
 
 def test_the_printed_commands_work(capsys):

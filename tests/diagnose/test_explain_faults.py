@@ -17,6 +17,7 @@ from tests.diagnose.faults import (
     index_at,
     input_of,
     job_of,
+    noisy,
     rate_times,
     table,
     target_of,
@@ -51,7 +52,7 @@ OF_AN_EXAMPLE = {
     "table, wrong label": fault(table, wrong_label, cause="wrong label"),
     "table, root of zero": fault(table, ZERO, layer=(0, root_after_linear), cause="non-finite gradient", at="0.1"),
     "table, log below zero": fault(amounts, input_of(-9), layer=(0, Log), cause="non-finite output", at="0"),
-    "table, fp16": fault(amounts, input_of(1e5), trainer=FP16, cause="fp16 overflow", at="0"),
+    "table, fp16": fault(table, input_of(1e5), trainer=FP16, cause="fp16 overflow", at="0"),
     "images, NaN": fault(images, input_of(NAN), cause="non-finite input", at="0"),
     "images, not scaled": fault(images, input_of(255, everywhere=True), cause="extreme input"),
     "images, BatchNorm's variance overflows": fault(images, input_of(1e25), cause="extreme input"),
@@ -65,10 +66,10 @@ OF_THE_RATE = {
     "table, from the start": functools.partial(job_of, amounts, sgd=3.0),
     "table, raised": functools.partial(job_of, amounts, sgd=0.05, trainer=rate_times(30)),
     "table, raised with Adam": functools.partial(job_of, table, trainer=rate_times(300)),
-    "table, raised in fp16": functools.partial(job_of, amounts, sgd=0.05, trainer=rate_times(100) | FP16),
+    "table, raised in fp16": functools.partial(job_of, amounts, sgd=0.05, trainer=rate_times(3000, step=30) | FP16),
     "table, overflow at once": functools.partial(job_of, amounts, sgd=0.05, trainer=rate_times(1e30)),
-    "images": functools.partial(job_of, images, trainer=rate_times(300)),
-    "tokens": functools.partial(job_of, tokens, trainer=rate_times(100)),
+    "images": functools.partial(job_of, noisy(images), trainer=rate_times(300)),
+    "tokens": functools.partial(job_of, noisy(tokens), trainer=rate_times(100)),
 }
 
 

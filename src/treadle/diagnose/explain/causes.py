@@ -68,9 +68,9 @@ class Examination:
         scene, reading = self._scene, self._reading
         if not self._began_finite:
             return self._found(Cause.NON_FINITE_UPDATE)
-        if reading.is_finite and not scene.reading.is_finite:
-            return Finding(scene, Cause.FP16_OVERFLOW)
         is_usual = scene.levels.allow(reading) and not scene.levels.has_diverged(reading.loss)
+        if is_usual and not scene.reading.is_finite:  # only the loss scale was too large
+            return Finding(scene, Cause.FP16_OVERFLOW)
         if is_usual and not self._is_marked and (scene.calm or not self._odd):
             return Finding(scene, None)
         non_finite = [place for place, odd in self._odd.items() if not math.isfinite(odd.value)]

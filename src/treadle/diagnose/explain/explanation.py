@@ -12,19 +12,13 @@ from treadle.diagnose.explain.verdict import paragraphs_of, way_round
 from treadle.diagnose.explain.watch import Watch
 from treadle.diagnose.report import Report
 from treadle.diagnose.trial import check_job
-from treadle.training.checkpointing.fork import Fork
+from treadle.runs.fork import Fork
 from treadle.training.job import Job
 from treadle.training.trainer import engine_of
 
 _BY_EXTREME_VALUES = (Cause.EXTREME_INPUT, Cause.EXTREME_TARGET)
-# These rest on a comparison with an earlier step, which the first step after a checkpoint lacks.
-_BY_COMPARISON = (
-    Cause.WRONG_LABEL,
-    Cause.LARGE_GRADIENT,
-    Cause.BAD_BATCH,
-    Cause.NON_FINITE_OUTPUT,
-    *_BY_EXTREME_VALUES,
-)
+# The others rest on a comparison with an earlier step, which the first step after a checkpoint lacks.
+_SELF_EVIDENT = (None, Cause.NON_FINITE_INPUT, Cause.NON_FINITE_TARGET, Cause.NON_FINITE_GRADIENT)
 
 
 @dataclass(frozen=True)
@@ -99,10 +93,10 @@ def _explained(job: Job, recorded: RecordedRun, step: int, before: int) -> tuple
     cause = None if finding.cause is None else finding.cause.value
     at_fault = step if finding.blames_weights else finding.scene.step
     explanation = Explanation(at_fault, True, "\n".join(paragraphs), cause, examples, finding.origin.layer, fork)
-    if finding.blames_weights and replay.was_unsettled:
-        return explanation, replay.spike_began
-    is_too_late = not finding.scene.calm and (finding.blames_weights or finding.cause in _BY_COMPARISON)
-    return explanation, replay.start if is_too_late and replay.start else None
+    lacks_comparison = not finding.scene.calm and finding.cause not in _SELF_EVIDENT
+    if replay.was_unsettled and (finding.blames_weights or lacks_comparison):
+        return explanation, replay.spike_began - 1
+    return explanation, replay.start if lacks_comparison and replay.start else None
 
 
 def _finding_of(watch: Watch, recorded: RecordedRun) -> Finding:
@@ -129,6 +123,8 @@ def _fork_round(finding: Finding, replay: Replay, recorded: RecordedRun) -> Fork
         return Fork(recorded.name, recorded.saved_before(replay.watch.last_sound))
     start = max(recorded.saved_before(finding.scene.step), replay.start)
     skipped = finding.scene.batches_read - replay.watch.batches_read[start] if finding.culprits else 0
+    if not start:  # a fork from step 0 begins at the first batch, even if its parent had skipped some
+        skipped += (recorded.record.get("parent") or {}).get("skip_batches", 0)
     return Fork(recorded.name, start, skip_batches=skipped)
 
 

@@ -1,6 +1,7 @@
 """The loss and the gradient norm of a step, and what was usual for them just before it."""
 
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -55,7 +56,10 @@ class Level:
     values: tuple[float, ...] = ()
 
     def with_values(self, values: Iterable[float]) -> Self:
-        return type(self)(self.least_rise, (*self.values, *values)[-_RECENT:])
+        recent = (*self.values, *values)[-_RECENT:]
+        while (half := len(recent) // 2) >= _FEW and max(recent[half:]) < statistics.median(recent[:half]):
+            recent = recent[half:]  # it is falling, so the older values no longer say what is usual
+        return type(self)(self.least_rise, recent)
 
     @property
     def usual(self) -> float:

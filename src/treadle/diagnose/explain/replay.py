@@ -123,8 +123,7 @@ class Replay:
     def _options(self) -> dict[str, Any]:
         """Those of `fit` that make it train as far as is needed, and read and write no run."""
         job = self._job
-        options = {"run_dir": None, "start_from": None, "time_limit": None, "keep_every": None}
-        options = {name: value for name, value in options.items() if name in job.options or name == "run_dir"}
+        options: dict[str, Any] = dict.fromkeys(["run_dir", "start_from", "time_limit", "keep_every"])
         options["accept_changes"] = [each["name"] for each in self._accepted_changes()]
         if job.valid and length_of(job.train) is None and job.options.get("validate_every") is None:
             return options | {"steps": None, "epochs": job.options.get("epochs") or self._end}

@@ -8,7 +8,7 @@ from treadle.diagnose.explain.causes import Cause, Finding
 from treadle.diagnose.explain.layers import Origin
 from treadle.diagnose.explain.readings import Reading
 from treadle.diagnose.explain.values import OddValue
-from treadle.training.checkpointing.fork import Fork
+from treadle.runs.fork import Fork
 
 _MOST_NAMED = 8
 

@@ -86,7 +86,8 @@ class Watch:
         is_skipped = is_overflow or (self._run.state.skips_nonfinite and not reading.is_finite)
         is_usual = course.levels.allow(reading)
         if window.info.step == self._target:  # which has several phases, or tries, of which the worst counts
-            severity = 0 if is_usual else 1 if is_overflow else 2 if reading.is_finite else 3
+            is_harmless = is_overflow and reading.loss <= course.levels.loss.limit
+            severity = 0 if is_usual else 1 if is_harmless else 2 if reading.is_finite or is_overflow else 3
             if severity > self._severity:
                 self.scene, self._severity = scene(), severity
         elif not is_skipped:

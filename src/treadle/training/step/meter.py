@@ -11,7 +11,7 @@ from torch import Tensor
 
 from treadle.distributed.communicator import Communicator
 from treadle.training.step.nonfinite import loss_error
-from treadle.training.step.result import BatchMetrics, Means, StepResult, read_off_device
+from treadle.training.step.result import BatchMetrics, Means, Skip, StepResult, read_off_device
 from treadle.training.step.spikes import SpikeWatch
 
 _MOST_UNREAD = 1000  # steps whose losses may wait on the device
@@ -72,7 +72,7 @@ class Meter:
         self.line, self.row = IntervalStats(), IntervalStats()
         self._total = IntervalStats()  # this rank's times in this call of `fit`
         self._metrics: list[BatchMetrics] = []
-        self._steps: list[StepResult] = []  # those that were made, since the last flush
+        self._steps: list[StepResult] = []  # those whose losses count, since the last flush
         self.spikes = SpikeWatch()
         self._examples, self._data_wait = 0, 0.0
         self._is_paused = False
@@ -85,9 +85,10 @@ class Meter:
         self._metrics += result.metrics
         self._examples += result.window.examples
         self._data_wait += result.window.data_wait
+        if result.stepped or result.skip is Skip.OVERFLOW:
+            self._steps.append(result)
         if result.stepped:
             self._grad_norms = result.grad_norms
-            self._steps.append(result)
             if result.window.step % _MOST_UNREAD == 0:
                 self.flush()
 
