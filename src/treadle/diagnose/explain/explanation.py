@@ -62,7 +62,7 @@ def explain(job: Job, run_dir: str | os.PathLike[str], step: int | None = None) 
     if step is None:
         verdict = f"{recorded.name} has no NaN and no spike on record. To look at a step anyway, give its number."
         return Explanation(None, False, verdict)
-    if recorded.last_step is not None and step > recorded.last_step:
+    if recorded.last_step is not None and step > recorded.last_step and step not in recorded.spikes:
         raise ConfigError(f"{recorded.name} ended at step {recorded.last_step}, so it has no step {step}.")
     try:
         explanation, earlier = _explained(job, recorded, step, before=step)
