@@ -215,7 +215,7 @@ def training_undone(job: Job) -> Iterator[None]:
     """A context after which the job's optimizers, schedulers and callbacks are as they were, so it can still train."""
     engine = engine_of(job.trainer)
     state = engine.state
-    holders = [state.micro_batch, engine.callbacks, *state.saved_steps.values()]
+    holders: list[Any] = [state.micro_batch, engine.callbacks, *state.saved_steps.values()]
     saved = [copy.deepcopy(holder.state_dict()) for holder in holders]
     updates = [copy.deepcopy(phase.state_dict(state.parameters())) for phase in state.phases]
     try:

@@ -123,8 +123,8 @@ def _value(finding: Finding, odd: OddValue | None) -> str:
     if odd is None:
         return ""
     field = odd.field if odd.column is None else f"column {odd.column} of {odd.field}"
-    names = getattr(getattr(finding.scene.run.config.train.data, "dataset", None), "feature_names", None)
-    if odd.field == "batch[0]" and odd.column is not None and odd.column < len(names or ()):
+    names = getattr(getattr(finding.scene.run.config.train.data, "dataset", None), "feature_names", ())
+    if odd.field == "batch[0]" and odd.column is not None and odd.column < len(names):
         field = f'the feature "{names[odd.column]}"'
     return f": {field} is {odd.value:.4g} in the batch"
 
