@@ -3,7 +3,7 @@
 import posixpath
 import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,11 +29,11 @@ class Unreachable(StoreError):
 class Store:
     """The objects below a URL. A key is an object's path from there."""
 
-    def __init__(self, url: Url, opened: tuple[Any, str] | None = None) -> None:
-        """`opened` is a file system that is connected already, and the URL's path in it."""
-        self.url = url
-        self._fs, root = opened or patiently(lambda: self._call("open", _file_system, url))
-        self._root = root.rstrip("/")
+    def __init__(self, url: Url, fs: Any = None, root: str = "") -> None:
+        """`fs` is a file system that is connected already, and `root` the URL's path in it."""
+        self.url, self._fs, self._root = url, fs, root
+        patiently(lambda: self._call("open", lambda _: None))
+        root = self._root
         self._has_folders = root.startswith("/")  # a bucket has none, and fsspec would make the bucket for them
         if any(part in root for part in url.credentials):
             raise ConfigError(
@@ -44,7 +44,7 @@ class Store:
             raise ConfigError(f"{url} names no place in a store. Give a full path, as in s3://bucket/runs/first.")
 
     def below(self, folder: str) -> "Store":
-        return Store(self.url.below(folder), (self._fs, self._path(folder)))
+        return Store(self.url.below(folder), self._fs, self._path(folder))
 
     def files_in(self, folder: str) -> list[str]:
         """Returns the keys directly in a folder. "" is the URL itself."""
@@ -55,37 +55,36 @@ class Store:
 
     def files_below(self, folder: str) -> list[str]:
         """Returns the keys in a folder and in all folders below it."""
-        paths = self._call("list", lambda: self._fs.find(self._path(folder)), if_missing=[])
+        paths = self._call("list", lambda fs: fs.find(self._path(folder)), if_missing=[])
         return [key for path in paths if (key := self._key(path)) != folder]
 
     def read(self, key: str) -> bytes | None:
         """Returns None if there is no such object."""
-        content: bytes | None = self._call("read", lambda: self._fs.cat_file(self._path(key)), if_missing=None)
+        content: bytes | None = self._call("read", lambda fs: fs.cat_file(self._path(key)), if_missing=None)
         return content
 
     def download(self, key: str, path: Path) -> bool:
         """Returns False if there is no such object."""
-        return self._call("read", self._fs.get_file, self._path(key), str(path), if_missing=False) is not False
+        return self._call("read", lambda fs: fs.get_file(self._path(key), str(path)), if_missing=False) is not False
 
     def write(self, key: str, content: bytes) -> None:
         self._make_folder_for(key)
-        self._call("write to", self._fs.pipe_file, self._path(key), content)
+        self._call("write to", lambda fs: fs.pipe_file(self._path(key), content))
 
     def upload(self, path: Path, key: str) -> None:
         self._make_folder_for(key)
-        self._call("write to", self._fs.put_file, str(path), self._path(key))
+        self._call("write to", lambda fs: fs.put_file(str(path), self._path(key)))
 
-    def delete(self, keys: Collection[str]) -> None:
-        for key in keys:  # one by one, since `rm` takes a * or a [ in the URL for a pattern
-            self._call("delete from", self._fs.rm_file, self._path(key), if_missing=None)
+    def delete(self, key: str) -> None:
+        self._call("delete from", lambda fs: fs.rm_file(self._path(key)), if_missing=None)
 
     def _listed(self, folder: str, kind: str) -> list[str]:
-        entries = self._call("list", lambda: self._fs.ls(self._path(folder), detail=True), if_missing=[])
+        entries = self._call("list", lambda fs: fs.ls(self._path(folder), detail=True), if_missing=[])
         return sorted({self._key(entry["name"]) for entry in entries if entry["type"] == kind} - {folder})
 
     def _make_folder_for(self, key: str) -> None:
         if self._has_folders:
-            self._call("write to", lambda: self._fs.makedirs(posixpath.dirname(self._path(key)), exist_ok=True))
+            self._call("write to", lambda fs: fs.makedirs(posixpath.dirname(self._path(key)), exist_ok=True))
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}".rstrip("/")
@@ -93,15 +92,20 @@ class Store:
     def _key(self, path: str) -> str:
         return path.removeprefix(self._root).strip("/")
 
-    def _call(self, verb: str, function: Callable[..., Any], *arguments: Any, if_missing: Any = ...) -> Any:
+    def _call(self, verb: str, function: Callable[[Any], Any], if_missing: Any = ...) -> Any:
         try:
-            return function(*arguments)
+            if self._fs is None:
+                self._fs, self._root = _connect(self.url)
+            self._fs.invalidate_cache()  # other machines change the store
+            return function(self._fs)
         except ConfigError:
             raise
         except Exception as error:  # each store's library has its own
             if isinstance(error, FileNotFoundError) and if_missing is not ...:
                 return if_missing
             failure = self._explained(verb, error)
+        if self._fs is not None and not self._fs.async_impl:  # one connection, as with SFTP, which may now be dead
+            self._fs = None
         raise failure  # outside the handler, so that no traceback shows the library's own message
 
     def _explained(self, verb: str, error: Exception) -> StoreError:
@@ -125,7 +129,8 @@ def patiently(call: Callable[[], T]) -> T:
     return call()
 
 
-def _file_system(url: Url) -> tuple[Any, str]:
+def _connect(url: Url) -> tuple[Any, str]:
+    """Returns the URL's file system, and its path there."""
     import fsspec
 
     if "::" in str(url).partition("://")[0]:
@@ -145,5 +150,4 @@ def _file_system(url: Url) -> tuple[Any, str]:
         given = fsspec.config.conf.get(url.protocol, {}).get("config_kwargs", {})
         options["config_kwargs"] = given | {"retries": {"total_max_attempts": 1}}
     fs, root = fsspec.url_to_fs(url.given, **options)
-    fs.dircache.use_listings_cache = False  # other machines change the store
-    return fs, root
+    return fs, root.rstrip("/")

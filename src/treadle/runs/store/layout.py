@@ -118,7 +118,7 @@ def read_manifest(store: Store) -> Manifest:
         if manifest := _parsed(store, writer, number, content or b""):  # not every store writes atomically
             return manifest
     others = run_keys(store)
-    was_cut_short = keys and not found  # a writer ended before its first manifest
+    was_cut_short = not found and any(map(_CLAIM.fullmatch, keys))  # a writer ended before its first manifest
     if not was_cut_short and any(key.startswith(CHECKPOINTS) and writer_of(key) for key in others):
         raise CheckpointError(
             f"{store.url} has checkpoints, but the list of its files in {WRITERS}/ is missing or damaged. Restore it, "

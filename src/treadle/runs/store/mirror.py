@@ -129,7 +129,8 @@ class Mirror:
         keys = [*run_keys(self._store), *self._store.files_in(WRITERS)]
         unused = {key for key in keys if (writer := writer_of(key)) and writer <= self.sent.writer} - used
         due = unused if at_once else unused & self._unused
-        self._store.delete(sorted(due, key=lambda key: (not key.endswith(".pt"), key)))
+        for key in sorted(due, key=lambda key: (not key.endswith(".pt"), key)):  # shards after their checkpoint
+            self._store.delete(key)
         self._unused, self._swept_at = unused - due, time.monotonic()
 
     def _check_owner(self) -> None:

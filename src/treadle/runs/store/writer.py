@@ -83,8 +83,10 @@ class StoreWriter(RunDirectory):
 
     def begin(self, logged_step: int, record: Mapping[str, Any], parent_log: Path | None = None) -> None:
         assert self._store is not None
-        super().begin(logged_step, record, parent_log)
         drop_media_after(self.path, logged_step)  # before they can be uploaded
+        for name in recent_media(_up_to(logged_step, self._found.files)):  # for the report
+            self._copy.fetch(self._store, self._found, name)
+        super().begin(logged_step, record, parent_log)
         self._mirror = self._take_over(self._store, logged_step)
         self._uploader = Uploader(self._mirror)
 
@@ -94,7 +96,7 @@ class StoreWriter(RunDirectory):
             super().save(step, state, retention)
             self._mirror.retention = retention
             unsent = self._mirror.unsent_bytes()
-            for older in super().steps()[:-1]:
+            for older in {each for each, _ in self._copy.checkpoint_files() if each < step}:
                 if not (older in unsent and older in retention.milestones):
                     self._copy.remove_checkpoint(older)
                     unsent.pop(older, None)
@@ -139,7 +141,7 @@ class StoreWriter(RunDirectory):
         if not is_ahead:
             self._discard_copy()
         names = [name for name in found.files if "/" not in name and not (is_ahead and name in REMOVABLE)]
-        for name in sorted([*names, *recent_media(found.files)], key=lambda name: name.endswith(".pt")):
+        for name in sorted(names, key=lambda name: name.endswith(".pt")):
             self._copy.fetch(store, found, name)
 
     def _discard_copy(self) -> None:
@@ -216,7 +218,7 @@ def _opened_to_write(url: Url) -> Store:
     try:
         store = Store(url)
         patiently(lambda: store.write(probe, b"{}"))
-        patiently(lambda: store.delete([probe]))
+        patiently(lambda: store.delete(probe))
     except Unreachable:
         raise
     except StoreError as error:
