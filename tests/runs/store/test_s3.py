@@ -1,15 +1,21 @@
 """Runs in S3, against a server on loopback."""
 
+import contextlib
 import os
 import random
 import shutil
+import signal
+import subprocess
+import sys
 import threading
 
 import pytest
 import torch
 
 import treadle
+from tests.distributed.launching import ENVIRONMENT, free_port
 from tests.helpers import Hooks, assert_equal, finished, log_of, noisy_job, noisy_model, stop_at
+from tests.runs.store import script
 from tests.s3 import BUCKET, Proxy, environment, s3_server
 from treadle.runs.location import location_of
 
@@ -35,6 +41,15 @@ def url(proxy, tmp_path):
     return f"s3://{BUCKET}/runs/{tmp_path.name}"
 
 
+def wait_for_retries(proxy):
+    refused = proxy.refused
+    for _ in range(30_000):
+        if proxy.refused >= refused + 2:
+            return
+        threading.Event().wait(0.01)
+    raise TimeoutError
+
+
 def test_a_machine_with_an_empty_disk_resumes_to_the_same_bits_and_log(url):
     expected = finished(noisy_job(), run_dir="local")
     noisy_job(trainer={"callbacks": [stop_at(4)]}).fit(run_dir=url)
@@ -47,6 +62,56 @@ def test_a_machine_with_an_empty_disk_resumes_to_the_same_bits_and_log(url):
     assert_equal(*loaded)
 
 
+@contextlib.contextmanager
+def ranks_training(url, count):
+    """Yields the processes once they are in step 13."""
+    group = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    command = [sys.executable, "-m", script.__name__, url]
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for rank in range(count):
+            env = ENVIRONMENT | os.environ | (group | {"RANK": str(rank)} if count > 1 else {})
+            env["PYTHONPATH"] = ENVIRONMENT["PYTHONPATH"]
+            processes.append(stack.enter_context(subprocess.Popen(command, env=env, **options)))
+            stack.callback(processes[-1].kill)
+        assert processes[0].stdout.readline() == "paused\n"
+        yield processes
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_after_sigterm_in_an_outage_no_rank_exits_until_the_store_has_the_checkpoint(url, proxy):
+    with ranks_training(url, 2) as processes:
+        proxy.down()
+        for process in processes:
+            os.killpg(process.pid, signal.SIGTERM)
+        print(file=processes[0].stdin, flush=True)
+        while not list(location_of(url).path.glob("checkpoints/step-00000013.pt")):
+            assert processes[0].poll() is None
+            threading.Event().wait(0.01)
+        wait_for_retries(proxy)
+        assert [process.poll() for process in processes] == [None, None]
+        proxy.up()
+        assert processes[1].wait(300) == 128 + signal.SIGTERM
+        run = location_of(url).to_read()
+        assert run.latest()["position"]["step"] == 13
+        assert run.record["status"] == "interrupted"
+        assert "imported" not in processes[0].stdout.read()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_after_a_kill_in_an_outage_the_local_copy_is_continued_and_uploaded(url, proxy):
+    expected = finished(script.job(), run_dir="local")
+    with ranks_training(url, 1) as (process,):
+        proxy.down()
+        os.killpg(process.pid, signal.SIGKILL)
+    proxy.up()
+    steps = []
+    assert_equal(finished(script.job(Hooks(on_step=lambda _, line: steps.append(line["step"]))), run_dir=url), expected)
+    assert steps[0] in (11, 13)  # the save of step 12 may not have finished
+    assert log_of(location_of(url).to_read().file("metrics.jsonl").parent) == log_of("local")
+
+
 def test_training_goes_on_through_an_outage_and_the_retries_draw_no_random_number(url, proxy):
     expected = finished(noisy_job(), run_dir="local")
     undisturbed = []
@@ -55,9 +120,8 @@ def test_training_goes_on_through_an_outage_and_the_retries_draw_no_random_numbe
         if record["step"] == 2:
             proxy.down()
         if record["step"] == 8:
-            before, refused = random.getstate(), proxy.refused
-            while proxy.refused < refused + 2:
-                threading.Event().wait(0.01)
+            before = random.getstate()
+            wait_for_retries(proxy)
             undisturbed.append(random.getstate() == before)
             proxy.up()
 

@@ -38,6 +38,16 @@ URL = "fake://host/runs/a"
 PATIENCE = 120  # seconds for a handshake, which takes milliseconds
 
 
+class Objects(dict):
+    """One thread may list them while another adds one."""
+
+    def __iter__(self):
+        return iter(list(self.keys()))
+
+    def items(self):
+        return list(super().items())
+
+
 class Fake(MemoryFileSystem):
     """Takes a login and a query, as SFTP does. `before(verb, path)` is called ahead of each call."""
 
@@ -71,7 +81,7 @@ class Fake(MemoryFileSystem):
 @pytest.fixture(autouse=True)
 def _an_empty_store(monkeypatch):
     fsspec.register_implementation("fake", Fake, clobber=True)
-    Fake.store, Fake.pseudo_dirs = {}, [""]
+    Fake.store, Fake.pseudo_dirs = Objects(), [""]
     up()
     monkeypatch.setattr("treadle.runs.store.client._PAUSES", ())
     monkeypatch.setattr("treadle.runs.store.uploader._FIRST_PAUSE", 0.005)
@@ -331,7 +341,7 @@ def test_the_store_has_a_whole_checkpoint_at_whichever_call_it_goes_down(monkeyp
     close()
     before, found = dict(Fake.store), set()
     for last in range(100):
-        Fake.store = dict(before)
+        Fake.store = Objects(before)
         use_machine(f"machine-{last}")
         was_cut = save_until_call(last)
         run = reader()
@@ -492,7 +502,7 @@ def test_a_run_directory_that_was_copied_to_the_store_is_read_and_continued():
     assert weight() == -4
     assert fit(6) == [5, 6]
     assert [line["step"] for line in stored_log()] == [1, 2, 3, 4, 5, 6]
-    assert copied.items() <= Fake.store.items()
+    assert all(Fake.store[key] is copied[key] for key in copied)
 
 
 def test_a_run_leaves_alone_another_run_below_it():

@@ -116,7 +116,7 @@ class Store:
             return StoreError(f"{problem} Check the credentials. Training needs to list, read, write and delete there.")
         if kinds.intersection(_MISTAKES):
             return StoreError(f"{problem} Check the URL, and that its bucket exists.")
-        return Unreachable(f"{problem} Check the network, and the store's address.")
+        return Unreachable(f"{problem} Check the network, the store's address and the credentials.")
 
 
 def patiently(call: Callable[[], T]) -> T:
