@@ -223,6 +223,39 @@ def test_media_and_the_ids_of_trackers_come_back_and_lost_steps_leave_no_media()
     assert [line["step"] for line in stored_log()] == list(range(1, 11))
 
 
+def test_tensorboards_events_keep_their_names_and_those_of_earlier_calls_stay():
+    def write_events(name):
+        (folder := location_of(URL).path / "tensorboard").mkdir(exist_ok=True)
+        (folder / name).write_text(name)
+
+    fit(2, at(1, lambda: write_events("events.1")))
+    fit(4, at(3, lambda: write_events("events.2")))
+    assert keys("tensorboard") == [f"/host/runs/a/tensorboard/events.{number}" for number in (1, 2)]
+
+
+def test_a_fork_reads_a_milestone_in_one_store_and_writes_to_another():
+    fit(9, keep_every=3, keep_checkpoints=1)
+    assert reader().steps() == [3, 6, 9]
+    before, child = dict(Fake.store), "fake://host/runs/b"
+    assert fit(5, url=child, lr=0.5, start_from=treadle.Fork("fake://me:hunter2@host/runs/a", 3)) == [4, 5]
+    assert weight(url=child) == -4
+    assert [line["step"] for line in log_of(reader(child).file("metrics.jsonl").parent)] == [1, 2, 3, 4, 5]
+    assert location_of(child).runs()[0].record["parent"]["run_dir"] == URL
+    assert {key: Fake.store[key] for key in keys("runs/a")} == before
+    assert not any(b"hunter2" in Fake.store[key].getvalue() for key in Fake.store)
+
+
+def test_a_local_copy_that_is_deleted_in_a_run_takes_nothing_from_the_store():
+    def wipe():
+        wait_for_step(2)
+        location_of(URL).path.rename("gone")
+
+    with pytest.raises(treadle.CheckpointError):
+        fit(6, at(3, wipe))
+    assert fit(6) == [3, 4, 5, 6]
+    assert [line["step"] for line in stored_log()] == [1, 2, 3, 4, 5, 6]
+
+
 def test_final_weights_are_uploaded_and_go_when_the_run_trains_on():
     fit(2, Hooks(on_end=lambda trainer, record: trainer.model.w.data.fill_(7)))
     assert weight() == 7
@@ -358,14 +391,14 @@ def test_milestones_wait_out_an_outage_and_go_first_and_are_never_pruned(monkeyp
     directory, close = begun()
     down()
     for step in range(1, 8):
-        save(directory, step, Retention(1, {2, 4}), shards=[".metadata"])
+        save(directory, step, Retention(1, frozenset({2, 4})), shards=[".metadata"])
     assert [name for name in local_checkpoints() if name.endswith(".pt")] == [f"step-0000000{n}.pt" for n in (2, 4, 7)]
     assert len(local_checkpoints()) == 6
     uploaded = []
     Fake.before = lambda verb, path: verb == "upload" and "step-" in path and uploaded.append(path.split("step-")[1])
     wait_for_step(7)
     assert [name[7:10] for name in uploaded] == ["2.s", "2.w", "4.s", "4.w", "7.s", "7.w"]  # shards first
-    save(directory, 8, Retention(1, {2, 4}))
+    save(directory, 8, Retention(1, frozenset({2, 4})))
     assert local_checkpoints() == ["step-00000008.pt"]
     close()
     assert reader().steps() == [2, 4, 8]
@@ -377,9 +410,9 @@ def test_a_backlog_of_milestones_is_bounded_by_saving_and_stopping(monkeypatch):
     directory, close = begun()
     down()
     for step in range(1, 5):
-        save(directory, step, Retention(1, range(10)))
+        save(directory, step, Retention(1, frozenset(range(10))))
     with pytest.raises(treadle.CheckpointError, match=r"5 checkpoints, .* are waiting in .* saved and stopped"):
-        save(directory, 5, Retention(1, range(10)))
+        save(directory, 5, Retention(1, frozenset(range(10))))
     up()
     close()
     assert reader().steps() == [1, 2, 3, 4, 5]

@@ -13,9 +13,10 @@ from treadle.runs.store.url import Url
 T = TypeVar("T")
 
 _PAUSES = (0.5, 1.0, 2.0, 4.0)  # seconds between the tries of a call that the user is waiting for
-_REFUSALS = ("PermissionError", "NoCredentialsError", "PartialCredentialsError", "AuthenticationException")
-_MISTAKES = ("FileNotFoundError", "NotADirectoryError", "ParamValidationError", "ProfileNotFound")
-_MISTAKES += ("NotImplementedError", "ValueError", "TypeError")
+# Errors that trying again will not cure. They go by name, as most are of libraries that may not be installed.
+_REFUSALS = {"PermissionError", "NoCredentialsError", "PartialCredentialsError", "AuthenticationException"}
+_MISTAKES = {"FileNotFoundError", "NotADirectoryError", "ParamValidationError", "ProfileNotFound"}
+_MISTAKES |= {"NotImplementedError", "ValueError", "TypeError"}
 
 
 class StoreError(CheckpointError):
@@ -112,9 +113,9 @@ class Store:
         kinds = {kind.__name__ for kind in type(error).__mro__}
         said = re.sub(r"(://\S+?)\?\S+", r"\1", self.url.hidden_in(str(error)))  # a query may be a signature
         problem = f"cannot {verb} {self.url} ({type(error).__name__}: {' '.join(said.split())[:300]})."
-        if kinds.intersection(_REFUSALS):
+        if kinds & _REFUSALS:
             return StoreError(f"{problem} Check the credentials. Training needs to list, read, write and delete there.")
-        if kinds.intersection(_MISTAKES):
+        if kinds & _MISTAKES:
             return StoreError(f"{problem} Check the URL, and that its bucket exists.")
         return Unreachable(f"{problem} Check the network, the store's address and the credentials.")
 

@@ -14,7 +14,7 @@ from treadle.runs.files import replacing, writing
 from treadle.runs.store.client import Store, patiently
 from treadle.runs.store.layout import CHECKPOINTS, EVENTS, Manifest, checkpoint_name, read_manifest, step_of
 
-_TAIL_BYTES = 2**16  # a checkpoint ends in its checksum
+_TAIL_BYTES = 2**16  # enough to tell a change: a checkpoint ends in its checksum, and a log grows at its end
 _MEDIA_PER_NAME = 4  # as many as a report shows
 
 
@@ -37,7 +37,7 @@ class LocalCopy:
         return [name for name in names if step_of(name) is not None or _is_plain(name)]
 
     def stamps(self) -> dict[str, str]:
-        """Returns a value for each file that changes with its content. A shard has that of its checkpoint."""
+        """Returns a value for each file, which changes with its content. A shard has that of its checkpoint."""
         stamps = {}
         for name in self.names():
             with contextlib.suppress(FileNotFoundError):
@@ -51,7 +51,7 @@ class LocalCopy:
         if name.startswith((f"{media.FOLDER}/", f"{EVENTS}/")):  # too many, or too large, to read each time
             return f"{status.st_size}-{status.st_mtime_ns}"
         with path.open("rb") as file:
-            if path.suffix == ".pt":
+            if path.suffix in (".pt", ".jsonl"):
                 file.seek(max(0, status.st_size - _TAIL_BYTES))
             return f"{status.st_size}-{zlib.crc32(file.read()):08x}"
 
@@ -61,14 +61,16 @@ class LocalCopy:
             if (step := step_of(path.relative_to(self.path).as_posix())) is not None and path.is_file():
                 yield step, path
 
-    def freeze(self, name: str, folder: Path) -> None:
-        """Put a file in `folder` as it is now, whatever the run does to it afterwards."""
-        source, target = self.path / name, folder / name
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if source.suffix == ".pt" or step_of(name) is not None:  # large, and replaced but never changed
-            with contextlib.suppress(OSError):  # some file systems have no hard links
-                return os.link(source, target)
-        shutil.copyfile(source, target)
+    def freeze(self, names: Iterable[str], folder: Path) -> dict[str, Path]:
+        """Put files in `folder` as they are now, whatever the run does to them afterwards. Returns their paths."""
+        frozen = {}
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            is_weights = name.endswith(".pt") or step_of(name) is not None  # which are replaced, but never changed
+            with contextlib.suppress(FileNotFoundError):
+                (_link if is_weights else shutil.copyfile)(self.path / name, folder / name)
+                frozen[name] = folder / name
+        return frozen
 
     def remove_checkpoint(self, step: int) -> None:
         path = self.path / checkpoint_name(step)
@@ -123,6 +125,13 @@ def recent_media(names: Iterable[str]) -> list[str]:
 def media_step(name: str) -> int | None:
     digits = name.removeprefix(f"{media.FOLDER}/").partition("-")[0]
     return int(digits) if name.startswith(f"{media.FOLDER}/") and digits.isdecimal() else None
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # some file systems have no hard links
+        shutil.copyfile(source, target)
 
 
 def _is_plain(name: str) -> bool:

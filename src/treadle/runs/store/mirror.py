@@ -88,19 +88,15 @@ class Mirror:
             steps = _first_few(unsent)
             is_all = len(steps) == len(unsent)
             changed = [name for name, stamp in stamps.items() if not self._is_sent(name, stamp)]
-            names = [name for name in changed if step_of(name) in steps]
-            # best.pt and run.json describe the newest checkpoint, and wait for it.
-            names += [name for name in changed if step_of(name) is None and "/" not in name and is_all and name != _LOG]
-            for name in names:
-                self._copy.freeze(name, self._outbox)
-        # These only grow, and are later than the checkpoints, so they have all that those need.
-        for name in changed:
-            if name == _LOG or ("/" in name and step_of(name) is None):
-                self._copy.freeze(name, self._outbox)
-                names.append(name)
-        if _LOG not in stamps:
+            checkpoints = [name for name in changed if step_of(name) in steps]
+            frozen = self._copy.freeze(checkpoints, self._outbox)
+            others = [name for name in changed if step_of(name) is None]
+            if is_all:  # best.pt, run.json and the like describe the newest checkpoint, and wait for it
+                frozen |= self._copy.freeze((name for name in others if not _only_grows(name)), self._outbox)
+        frozen |= self._copy.freeze(filter(_only_grows, others), self._outbox)
+        if checkpoints - frozen.keys() or not (self._copy.path / _LOG).is_file():
             raise CheckpointError(f"{self._copy.path}, the local copy of {self._store.url}, has been deleted.")
-        return stamps, {name: self._outbox / name for name in names}, is_all
+        return stamps, frozen, is_all
 
     def _commit(self, stamps: dict[str, str], frozen: dict[str, Path], is_all: bool) -> None:
         self._number += 1  # also after a failure, since an upload that seemed to fail may yet arrive
@@ -136,23 +132,25 @@ class Mirror:
     def _check_owner(self) -> None:
         writers = claims(self._store)
         if max(writers, default=self.sent.writer) > self.sent.writer:
-            raise TakenOver(
+            raise CheckpointError(
                 f"{self._store.url} has been taken over by a newer call of fit, so this one has stopped. If both are "
                 "meant to train, give each its own run_dir."
             )
         if self.sent.writer not in writers:
-            raise TakenOver(f"{self._store.url} has been deleted, so this call of fit has stopped.")
+            raise CheckpointError(f"{self._store.url} has been deleted, so this call of fit has stopped.")
 
     def _is_sent(self, name: str, stamp: str | None = None) -> bool:
         stored = self.sent.files.get(name)
         return stored is not None and stored.stamp == (stamp or self._copy.stamp(name))
 
 
-class TakenOver(CheckpointError):
-    """The run in the store is no longer this writer's."""
+def _only_grows(name: str) -> bool:
+    """The log, media and TensorBoard's events. A copy that is later than a checkpoint has all that goes with it."""
+    return name == _LOG or "/" in name
 
 
 def _first_few(sizes: dict[int, int]) -> set[int]:
+    """Returns the oldest step, and as many more as fit in a round."""
     steps, total = set[int](), 0
     for step, size in sizes.items():
         total += size

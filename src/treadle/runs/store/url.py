@@ -74,7 +74,7 @@ class Url:
 
     def hidden_in(self, message: str) -> str:
         """Returns a library's message without the credentials, of which it may quote any piece, decoded or not."""
-        message = self.removed_from(message)
+        message = str(self.removed_from(message))
         pieces = [piece for part in self.credentials for piece in re.split(r"[:@?&=]", part)]
         secrets = [piece for piece in pieces if len(piece) >= _SHORTEST_SECRET]
         secrets += [part.partition(":")[2].removesuffix("@") for part in self.credentials if part.endswith("@")]

@@ -79,7 +79,7 @@ class StoreWriter(RunDirectory):
         return sorted({*super().steps(), *steps_in(self._sent.files)})
 
     def outdated(self, retention: Retention) -> list[int]:
-        return retention.to_delete(self.steps())
+        return retention.to_delete(steps_in(self._sent.files))
 
     def begin(self, logged_step: int, record: Mapping[str, Any], parent_log: Path | None = None) -> None:
         assert self._store is not None
@@ -194,7 +194,7 @@ class StoreWriter(RunDirectory):
             self._uploader.wake()
 
     def _raise_if_failed(self) -> None:
-        failure = self._uploader and self._uploader.failure
+        failure = None if self._uploader is None else self._uploader.failure
         if isinstance(failure, StoreError):
             raise CheckpointError(
                 f"{failure} Uploads were tried for {PATIENCE_SECONDS / 60:.0f} minutes. The run is saved in "
