@@ -32,6 +32,7 @@ from tests.helpers import (
 from treadle.cli.main import main
 from treadle.runs.location import location_of
 from treadle.runs.retention import Retention
+from treadle.runs.shards.folders import checksum_of
 from treadle.runs.store import writer
 
 URL = "fake://host/runs/a"
@@ -179,10 +180,12 @@ def begun(url=URL):
 
 
 def save(directory, step, retention, shards=()):
+    folder, state = directory.path / f"checkpoints/step-{step:08d}.shards-0123abcd", {"position": {"step": step}}
     for name in shards:
-        (path := directory.path / f"checkpoints/step-{step:08d}.shards-0123abcd" / name).parent.mkdir(exist_ok=True)
-        path.write_text(f"{name} of {step}")
-    directory.save(step, {"position": {"step": step}}, retention)
+        folder.mkdir(exist_ok=True)
+        (folder / name).write_text(f"{name} of {step}")
+        state["shards"] = {"folder": folder.name, "files": {name: checksum_of(folder / name)}, "tensors": {}}
+    directory.save(step, state, retention)
 
 
 def test_a_machine_with_an_empty_disk_resumes_to_the_same_bits_and_log():
