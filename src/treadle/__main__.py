@@ -2,7 +2,9 @@
 
 import sys
 
+from treadle.cli.launch import end_with_launcher
 from treadle.cli.main import main
 
 if __name__ == "__main__":
+    end_with_launcher()
     sys.exit(main())

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import operator
 from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -203,6 +204,14 @@ def stop_broadcasting_buffers(ddp: Any) -> None:
 def group_stores() -> dict[Any, Any]:
     """Torch's own table from each process group to its backend and its store."""
     return torch.distributed.distributed_c10d._world.pg_map
+
+
+def group_timeout(group: Any) -> timedelta | None:
+    """How long a process group's collectives wait, or None if its backend does not say, as MPI does not."""
+    for device in group._device_types:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return group._get_backend(device).options._timeout  # type: ignore[no-any-return]
+    return None
 
 
 # Data loading

@@ -19,12 +19,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from treadle.core import seeds
 from treadle.core.errors import ConfigError, TreadleError
+from treadle.runs.signals import end_with_parent, ending_signals, exiting_on_signals
 from treadle.training.job import Job
 from treadle.training.recipe import Build, build_job, load_function, settings_of
 
 T = TypeVar("T")
 
-_IN_FRESH_PROCESS = "TREADLE_FRESH_PROCESS"
+_IN_FRESH_PROCESS = "TREADLE_FRESH_PROCESS"  # the id of the process that asked for it
 _COMMAND = "from treadle.diagnose.fresh import serve; serve()"
 
 
@@ -101,12 +102,14 @@ class FreshProcesses:
         (folder / "result").unlink(missing_ok=True)
         if self._server is None or self._server.poll() is not None:
             command, pipe = [sys.executable, "-c", _COMMAND, str(folder)], subprocess.PIPE
-            self._server = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | {_IN_FRESH_PROCESS: "1"})
+            environment = os.environ | {_IN_FRESH_PROCESS: str(os.getpid())}
+            self._server = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment)
         assert self._server.stdin is not None
         assert self._server.stdout is not None
         self._server.stdin.write(b"\n")
         self._server.stdin.flush()
-        status = self._server.stdout.readline().strip().decode()
+        with exiting_on_signals():  # so that `close` lets the call save
+            status = self._server.stdout.readline().strip().decode()
         if not status or sys.platform != "linux":
             status = str(self._server.wait())
         if not (folder / "result").exists():
@@ -128,14 +131,19 @@ def serve() -> None:
     """The server's main function. It keeps stdout for exit statuses, and sends what calls print to stderr."""
     folder, statuses = Path(sys.argv[1]), os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
+    end_with_parent(int(os.environ[_IN_FRESH_PROCESS]))
     if sys.platform != "linux":
         return _run_call(folder) if sys.stdin.readline() else None
+    # A terminal or a cluster sends these to the child too, and this process must outlast its save.
+    handlers = {each: signal.signal(each, signal.SIG_IGN) for each in ending_signals() if each != signal.SIGTERM}
     importlib.import_module("torch._dynamo")  # slow, and every optimizer imports it
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the child gets it from the terminal
+    server = os.getpid()
     while sys.stdin.readline():
         if (child := os.fork()) == 0:
             statuses.close()
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+            end_with_parent(server)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
             return _run_call(folder)
         signal.signal(signal.SIGTERM, lambda number, _: os.kill(child, number))
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -5,6 +5,7 @@ know which collective the others will call next. It joins one more sync, and tel
 """
 
 import contextlib
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from torch import Tensor
 from treadle.core import errors
 from treadle.core.errors import ConfigError, TreadleError
 from treadle.core.ranks import rank, ranks
-from treadle.distributed.groups import control_group
+from treadle.distributed.groups import control_group, roll_call
 
 T = TypeVar("T")
 
@@ -51,15 +52,25 @@ ALL = Share()
 
 
 class Communicator:
-    """This rank's connection to the others. Every rank must make the same calls in the same order."""
+    """This rank's connection to the others. Every rank must make the same calls in the same order.
+
+    Attributes:
+        syncs: How many this rank has begun.
+        is_waiting: Whether it is in a collective now.
+        last_exchange: When it last left one, by `time.monotonic`.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.rank, self.world_size = rank(), ranks()
         self.in_lockstep = False  # whether the model itself communicates, so that every rank must make every pass
+        self.syncs = 0
+        self.is_waiting = False
+        self.last_exchange = 0.0
         self._device = device
         self._depth = 0  # of `together` contexts
         self._is_broken = False
         self._shared_error: Exception | None = None  # the last that all ranks know of
+        self._failed_to_load: list[int] = []  # the ranks that it came from, if all of those were loading
         self._after_failure: list[Callable[[], None]] = []
         self._own_flags: Callable[[], Sequence[float]] = lambda: _NO_FLAGS
         self._flags: Sequence[float] = _NO_FLAGS
@@ -91,7 +102,6 @@ class Communicator:
             raise self._share_failure(None)
         if len(depths) > 1:
             raise ConfigError(f"the ranks are at different places. {_CALL_ON_ALL}")
-        self._flags = [max(row[1 + index] for row in rows) for index in range(_FLAGS)]
         return [row[1 + _FLAGS :][: len(numbers)] for row in rows]
 
     def all_gather_object(self, value: T) -> list[T]:
@@ -114,12 +124,12 @@ class Communicator:
             dist.broadcast_object_list(holder, 0, group)
         return holder[0]  # type: ignore[return-value]
 
-    def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
-        """Give these tensors the values that they have on rank 0."""
+    def broadcast_tensors(self, tensors: Iterable[Tensor], source: int = 0) -> None:
+        """Give these tensors the values that they have on rank `source`."""
         self.barrier()
-        self.broadcast_tensors_now(tensors)
+        self.broadcast_tensors_now(tensors, source)
 
-    def broadcast_tensors_now(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast_tensors_now(self, tensors: Iterable[Tensor], source: int = 0) -> None:
         """The same without a sync, for use straight after one."""
         bundles = defaultdict[Any, list[Tensor]](list)
         for tensor in (each.data for each in tensors if each.layout == torch.strided and each.numel()):
@@ -127,9 +137,9 @@ class Communicator:
         for bundle in bundles.values():
             flat = torch.cat([tensor.reshape(-1) for tensor in bundle])
             with self._collective() as group:  # as bytes, since backends know few dtypes
-                dist.broadcast(flat.view(torch.uint8), 0, group if flat.is_cpu else None)
+                dist.broadcast(flat.view(torch.uint8), source, group if flat.is_cpu else None)
             for tensor, values in zip(bundle, flat.split([each.numel() for each in bundle]), strict=True):
-                if self.rank and 0 not in tensor.stride():
+                if self.rank != source and 0 not in tensor.stride():
                     tensor.copy_(values.view(tensor.shape))
 
     def start_all_reduce(self, tensor: Tensor) -> Any:
@@ -157,16 +167,29 @@ class Communicator:
             yield
             self.barrier()
         except Exception as error:
-            if error is not self._shared_error and not self._is_broken:
-                # If the others do not answer, they learn of the failure when this process ends.
-                with contextlib.suppress(TreadleError):
-                    self._sync(_FAILED, (), _TIMEOUT_IN_LOCKSTEP if self.in_lockstep else _TIMEOUT)
-                    self._share_failure(error)
+            self._tell_others(error)
             raise
         finally:
             self._depth -= 1
             if not self._depth:
                 self._shared_error = None  # its traceback may hold a step's tensors
+
+    def ranks_that_failed_to_load(self, error: Exception, *, is_loading: bool) -> list[int]:
+        """Share an error of a step or of its loading. The list is empty if any rank has failed in another way."""
+        self._tell_others(error, is_loading)
+        return [] if self._is_broken else self._failed_to_load
+
+    def roll_call(self, seconds: float) -> list[int]:
+        """The ranks that ask this within `seconds`, at the same sync. Another thread asks, while this one waits."""
+        return roll_call(f"sync-{self.syncs}", seconds)
+
+    def _tell_others(self, error: Exception, is_loading: bool = False) -> None:
+        if error is self._shared_error or self._is_broken:
+            return
+        may_be_stuck = self.in_lockstep and not is_loading
+        with contextlib.suppress(TreadleError):  # if the others do not answer, they learn of it when this process ends
+            self._sync(_FAILED, (), _TIMEOUT_IN_LOCKSTEP if may_be_stuck else _TIMEOUT)
+            self._share_failure(error, is_loading)
 
     @contextlib.contextmanager
     def _collective(self) -> Iterator[Any]:
@@ -174,16 +197,21 @@ class Communicator:
         advice = f"If it failed, see its own output; started again, ranks continue from the last save. {_CALL_ON_ALL}"
         if self._is_broken:
             raise TreadleError(f"rank {self.rank} has lost touch with another rank. {advice}")
+        self.is_waiting = True
         try:
             yield control_group(self._device)
         except RuntimeError as error:
             self._is_broken = True
             reason = str(error).splitlines()[0][:200]
             raise TreadleError(f"rank {self.rank} lost touch with another rank ({reason}). {advice}") from error
+        finally:
+            self.last_exchange = time.monotonic()
+            self.is_waiting = False
 
     def _sync(self, depth: int, numbers: Sequence[float], timeout: timedelta | None = None) -> list[list[float]]:
         table = torch.zeros(self.world_size, 1 + _FLAGS + _NUMBERS, dtype=torch.float64, device="cpu")
         table.numpy()[self.rank, : 1 + _FLAGS + len(numbers)] = depth, *self._own_flags(), *numbers
+        self.syncs += 1
         with self._collective() as group:
             if timeout is None:
                 dist.all_reduce(table, group=group)
@@ -191,17 +219,21 @@ class Communicator:
                 options = dist.distributed_c10d.AllreduceOptions()
                 options.timeout = timeout
                 group.allreduce([table], options).wait()
-        return table.tolist()
+        rows = table.tolist()
+        self._flags = [max(row[1 + index] for row in rows) for index in range(_FLAGS)]
+        return rows
 
-    def _share_failure(self, error: Exception | None) -> Exception:
+    def _share_failure(self, error: Exception | None, is_loading: bool = False) -> Exception:
         """Exchange the errors of the ranks that have failed, and return the one that this rank is to raise."""
         kinds = (kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
         text = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
-        reasons = self.all_gather_object_now(None if error is None else (next(kinds, "TreadleError"), text))
+        own = None if error is None else (next(kinds, "TreadleError"), text, is_loading)
+        reasons = {other: reason for other, reason in enumerate(self.all_gather_object_now(own)) if reason}
+        self._failed_to_load = list(reasons) if all(was_loading for *_, was_loading in reasons.values()) else []
         for clean_up in self._after_failure:
             clean_up()
         if error is None:
-            other, (kind, text) = next((other, reason) for other, reason in enumerate(reasons) if reason)
+            other, (kind, text, _) = min(reasons.items())
             known = getattr(errors, kind)
             error = (known if issubclass(known, TreadleError) else TreadleError)(f"on rank {other}, {text}")
         self._shared_error = error
@@ -227,8 +259,11 @@ class SingleProcess(Communicator):
     def broadcast(self, value: T) -> T:
         return value
 
-    def broadcast_tensors_now(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast_tensors_now(self, tensors: Iterable[Tensor], source: int = 0) -> None:
         pass
+
+    def ranks_that_failed_to_load(self, error: Exception, *, is_loading: bool) -> list[int]:
+        return [0] if is_loading else []
 
     @contextlib.contextmanager
     def together(self, *, in_lockstep: bool = False) -> Iterator[None]:

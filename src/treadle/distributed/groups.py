@@ -1,8 +1,10 @@
 """Process groups: the default one, unless the user has made it, and a gloo group for messages between the CPUs."""
 
 import atexit
+import contextlib
 import time
 import uuid
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -39,10 +41,28 @@ def control_group(device: torch.device) -> Any:
         backend, store = known[world := dist.group.WORLD]
         known[world] = backend, _fresh_store(store, dist.get_rank(), dist.get_world_size())
         try:
-            _control[world] = dist.new_group(backend="gloo")
+            _control[world] = dist.new_group(backend="gloo", timeout=_chosen_timeout(world))
         finally:
             known[world] = backend, store
     return _control[dist.group.WORLD]
+
+
+def roll_call(name: str, seconds: float) -> list[int]:
+    """This rank, and those that call this with the same name before `seconds` have passed. It uses no collective."""
+    present = {dist.get_rank()}
+    with contextlib.suppress(KeyError, RuntimeError):  # the ranks have yet to meet, or the store's machine has gone
+        _, store = torch_compat.group_stores()[_control[dist.group.WORLD]]
+        store.append(f"treadle/{name}", f"{dist.get_rank()} ")
+        time.sleep(seconds)
+        present.update(map(int, store.get(f"treadle/{name}").split()))
+    return sorted(present)
+
+
+def _chosen_timeout(group: Any) -> timedelta | None:
+    """The timeout given to `init_process_group`. NCCL's default is not taken over, as it is shorter than gloo's."""
+    timeout = torch_compat.group_timeout(group)
+    is_default = "nccl" in dist.get_backend(group) and timeout == dist.constants.default_pg_nccl_timeout
+    return None if is_default else timeout
 
 
 def _fresh_store(store: Any, rank: int, world_size: int) -> Any:

@@ -1,9 +1,9 @@
 """Making the ranks' copies of a model agree."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
-from torch import nn
+from torch import Tensor, nn
 
 from treadle.core import torch_compat
 from treadle.core.errors import ConfigError
@@ -18,13 +18,20 @@ def replicated(roots: Collection[nn.Module], communicator: Communicator) -> Iter
     is_fsdp = any(map(sharded_parts, roots))
     in_lockstep = is_fsdp or any(isinstance(module, nn.SyncBatchNorm) for module in modules)
     with communicator.together(in_lockstep=in_lockstep), contextlib.ExitStack() as stack:
-        _broadcast_parameters([parameter for root in roots for parameter in root.parameters()], is_fsdp, communicator)
+        parameters = [parameter for root in roots for parameter in root.parameters()]
+        _check_parameters(parameters, is_fsdp, communicator)
+        broadcast_parameters(parameters, communicator)
         broadcast_buffers(roots, communicator)
         for module in modules:
             if isinstance(module, nn.parallel.DistributedDataParallel):  # Treadle does its work, so it must not
                 stack.enter_context(module.no_sync())
                 torch_compat.stop_broadcasting_buffers(module)
         yield
+
+
+def broadcast_parameters(parameters: Iterable[Tensor], communicator: Communicator, source: int = 0) -> None:
+    """Give all ranks the parameters of rank `source`, apart from those that are sharded."""
+    communicator.broadcast_tensors((parameter for parameter in parameters if not is_sharded(parameter)), source)
 
 
 def broadcast_buffers(roots: Collection[nn.Module], communicator: Communicator) -> None:
@@ -41,11 +48,10 @@ def replicated_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
                 yield module, name
 
 
-def _broadcast_parameters(parameters: list[nn.Parameter], is_fsdp: bool, communicator: Communicator) -> None:
+def _check_parameters(parameters: list[nn.Parameter], is_fsdp: bool, communicator: Communicator) -> None:
     if any(map(nn.parameter.is_lazy, parameters)):
         raise ConfigError("ranks cannot agree on lazy layers. Call the model on one batch before you give it to them.")
     if not is_fsdp and any(map(is_sharded, parameters)):
         raise ConfigError("the model is spread over the ranks by other means than fully_shard, which is not supported.")
     if len(set(communicator.all_gather_object(tuple(tuple(parameter.shape) for parameter in parameters)))) > 1:
         raise ConfigError("the model has other shapes on another rank. Build it alike on all, after treadle.seed.")
-    communicator.broadcast_tensors(parameter for parameter in parameters if not is_sharded(parameter))

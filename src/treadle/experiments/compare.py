@@ -5,12 +5,13 @@ import itertools
 import json
 import os
 import re
+import sys
 from collections.abc import Container, Iterable, Mapping, Sequence
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, Literal
 
-from treadle.core.errors import ConfigError, TreadleError, note, one_of, whole_number
+from treadle.core.errors import ConfigError, TreadleError, one_of, whole_number
 from treadle.core.seeds import checked_seed
 from treadle.diagnose.fresh import FreshProcesses, Recipe, recipe_of
 from treadle.experiments.comparison import Compared, Result, compared
@@ -86,7 +87,7 @@ def _train_missing(planned: list[tuple[Recipe, Path]], quiet: bool) -> list[Stor
             failure = None
             if (recipe, path) not in done:
                 if not quiet:
-                    note(f"Run {number} of {len(planned)}: {path}")
+                    safe_print(f"Run {number} of {len(planned)}: {path}", sys.stderr)
                 failure = _try_training(processes, recipe, path, quiet=quiet)
             outcomes.append(failure or read_run(path) or "its run.json cannot be read")
     return outcomes

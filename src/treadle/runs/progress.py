@@ -1,5 +1,6 @@
 """Progress displays: a live bar on a terminal or in a notebook, and plain lines anywhere else."""
 
+import contextlib
 import html
 import math
 import os
@@ -98,7 +99,8 @@ class TerminalProgress(PlainProgress):
 
         super().start(place, steps, epochs)
         self._widths: dict[str, int] = {}  # of the table's columns
-        console = Console(highlight=False, markup=False, emoji=False)
+        output: Any = _LastingStream(sys.stdout)
+        console = Console(file=output, highlight=False, markup=False, emoji=False)
         self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stderr=_is_terminal(sys.stderr))
         self._live.start()
         self.show(place)
@@ -173,14 +175,37 @@ def progress_for(wanted: bool, rank: int = 0) -> Progress:
     return TerminalProgress() if _is_terminal(sys.stdout) and os.environ.get("TERM") != "dumb" else PlainProgress()
 
 
-def safe_print(line: str) -> None:
-    """Print a line, escaping what standard output cannot encode, and surviving a closed pipe."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    try:
-        print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except OSError:  # Ctrl-C also ends a `tee` that reads the output, and the run must still save
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+def safe_print(line: str, stream: Any = None) -> None:
+    """Print a line, by default to standard output. It escapes what cannot be encoded, and outlasts the reader."""
+    if (stream := stream or sys.stdout) is not None:
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        _LastingStream(stream).write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+
+
+class _LastingStream:
+    """A text stream that goes to the null device once it cannot be written.
+
+    A run must train on when its terminal closes, and must still save when Ctrl-C has ended a `tee` that reads it.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            lost = self._stream.fileno()
+            with open(os.devnull, "w") as nowhere:
+                for descriptor in (1, 2):
+                    with contextlib.suppress(OSError):  # it may be closed
+                        if descriptor != lost and os.path.sameopenfile(descriptor, lost):
+                            os.dup2(nowhere.fileno(), descriptor)
+                os.dup2(nowhere.fileno(), lost)
 
 
 def duration(seconds: float) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import time
 
 from treadle.core.errors import TreadleError
-from treadle.data.sources.windows import WindowSource
 from treadle.runs.logger import Loggers, Start
 from treadle.runs.progress import Progress
 from treadle.runs.signals import Interrupted, Signals
@@ -15,12 +14,14 @@ from treadle.training.evaluation.columns import NarrowColumns
 from treadle.training.evaluation.evaluator import Evaluator
 from treadle.training.hooks.callbacks import CallbackRunner, Callbacks
 from treadle.training.hooks.data_wait import WarnOfDataWait
+from treadle.training.hooks.loading import GuardedWindows
 from treadle.training.hooks.logs import WriteLog
 from treadle.training.hooks.progress import ShowProgress
 from treadle.training.hooks.records import Records
 from treadle.training.hooks.saving import SaveCheckpoints
 from treadle.training.hooks.schedulers import StepSchedulers
 from treadle.training.hooks.skips import WatchSkips
+from treadle.training.hooks.stalls import StallWatch
 from treadle.training.hooks.stop_requests import StopRequests
 from treadle.training.hooks.time_limit import TimeLimit
 from treadle.training.hooks.user_log import UserLog
@@ -50,6 +51,8 @@ class Fit:
         records, usage = Records(position, state), Usage(state.device)
         self._run, self._checkpointer, self._records = run, checkpointer, records
         self.requests = StopRequests(signals, communicator, checkpointer.is_overdue)
+        self._stalls = StallWatch(position, communicator)
+        self._is_whole = True  # until data with a state of its own fails in the middle of a step
         self._trackers = Loggers(callbacks.loggers if communicator.rank == 0 else [])
         self._callbacks = CallbackRunner(callbacks, state.model, records, communicator, run.seeds.of_steps)
         self._has_on_end = callbacks.listen_to("on_end")
@@ -80,7 +83,7 @@ class Fit:
             self._callbacks.on_evaluate(),
             self.user_log,
             between_batches=self._while_validating,
-            on_failure=self._saving.save_before_failing,
+            on_failure=lambda: self._saving.save_before_failing(communicator),
         )
         after_validation = [  # the user's callbacks come last, so that they can add to the log line
             schedulers.after_validation,
@@ -120,13 +123,14 @@ class Fit:
         first_step, began = run.position.step, time.perf_counter()
         status = "failed"
         try:
-            with self._progress.displayed(run.length), contextlib.suppress(Interrupted):
+            with self._progress.displayed(run.length), self._stalls.watching(), contextlib.suppress(Interrupted):
                 folder = None if config.run_dir is None else config.run_dir.path
                 self._trackers.begin(Start(folder, config.config, first_step, self._checkpointer.logged_at(first_step)))
                 self._callbacks.call("on_start", self._records.position())
                 run.meter.start_clock()
-                steps = training_steps(train_step, self._window_source(), run.position, config.budget)
-                train(steps, self.hooks, self._should_stop)
+                source = GuardedWindows(run, self.requests, self._checkpointer.can_resume, self._on_loading_failure)
+                steps = training_steps(train_step, source, run.position, config.budget)
+                train(source.guarding(steps), self.hooks, self._should_stop)
             status = self._finish(run.position.step - first_step, time.perf_counter() - began)
             run.logged.clear()  # those that still wait for a line are in the checkpoint
             run.state.finish_run()  # now, so that any weights which on_end loads replace the EMA
@@ -142,18 +146,6 @@ class Fit:
             self._trackers.close(status)
         self._checkpointer.finish(status)  # again, for what on_end has logged and the trackers have warned of
 
-    def _window_source(self) -> WindowSource:
-        run = self._run
-        return WindowSource(
-            run.config.train,
-            run.state.device,
-            size=run.length.window_size,
-            accumulate=run.state.accumulate,
-            data_seed=run.seeds.of_training_data,
-            step_seed=run.seeds.of_steps,
-            on_failure=self._on_loading_failure,
-        )
-
     def _should_stop(self) -> bool:
         return self.requests.any_to_stop() or self._run.stopped_early
 
@@ -164,24 +156,27 @@ class Fit:
     def _while_validating(self) -> None:
         self.requests.raise_if_signalled()
         self._progress.while_validating()
+        self._stalls.while_validating()
 
-    def _on_loading_failure(self) -> None:
-        # On several ranks the others are in the middle of the step, and cannot take part in a save.
-        if self._run.config.train.survives_failure and self._run.communicator.world_size == 1:
-            self._saving.save_before_failing()
+    def _on_loading_failure(self, is_whole: bool) -> None:
+        self._is_whole = is_whole
+        if is_whole:
+            self._saving.save_before_failing(self._run.communicator)
+        self.requests.raise_if_signalled()
 
     def _finish(self, steps: int, seconds: float) -> str:
         """Save, leave the model with its best weights, and return how the run ended."""
         run = self._run
         run.meter.flush()
         run.state.broadcast_buffers(run.communicator)
-        self._checkpointer.save()
+        if self._is_whole:
+            self._checkpointer.save()
         self._checkpointer.wait()
         run.state.optimizer_modes.eval()
         if self.requests.signal is not None:
             status = "interrupted"
             self.requests.exit_by_signal()
-            self._progress.say_interrupted()
+            self._progress.say_interrupted(is_saved=self._is_whole)
         else:
             status = "stopped early" if run.stopped_early else "finished" if run.is_over else "stopped"
             self._restore_best()

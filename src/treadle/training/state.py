@@ -12,7 +12,7 @@ from treadle.core.errors import ConfigError, one_of, real_number, whole_number
 from treadle.core.modules import bare_name, bare_state, start_training
 from treadle.distributed.communicator import Communicator
 from treadle.distributed.models import broadcast_buffers
-from treadle.distributed.sharding import gathered
+from treadle.distributed.sharding import gathered, is_sharded
 from treadle.training.step.ema import EMA, WeightAverage, as_ema
 from treadle.training.step.forward import PRECISIONS, LossFunction, StepFunction, forward_for
 from treadle.training.step.graphs.wrapper import can_replay
@@ -218,7 +218,17 @@ def modules_of(model: object, loss_fn: object) -> dict[str, nn.Module]:
 
 
 def move(module: nn.Module, device: torch.device) -> None:
-    """Move a module to `device`, unless its first parameter is there: the user may have spread it over several."""
+    """Move a module to `device`, unless its first parameter is there: the user may have spread it over several.
+
+    FSDP's shards stay where they are, which with `CPUOffloadPolicy` is on the CPU.
+    """
     first = next(module.parameters(), None)
-    if first is None or first.device != device:
+    if first is not None and first.device == device:
+        return
+    if not any(map(is_sharded, module.parameters())):
         module.to(device)
+        return
+    for name, buffer in module.named_buffers(recurse=False):
+        setattr(module, name, buffer if is_sharded(buffer) else buffer.to(device))
+    for child in module.children():
+        move(child, device)

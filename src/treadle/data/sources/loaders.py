@@ -182,7 +182,7 @@ class LoaderSource(_DatasetSource):
         before = self.state_dict()
         try:
             return super().take(count)
-        except Exception:
+        except BaseException:
             self._loaded_state = before
             raise
 
@@ -198,7 +198,8 @@ class LoaderSource(_DatasetSource):
 
     def state_dict(self) -> dict[str, Any]:
         of_order = pipeline_of(self.data).order.state_dict() if self._may_be_keyed else {}
-        of_sampler = {} if self._sampled is None else {"sampled": self._hash_of_sampled()}
+        is_reading_sampler = self._sampled is not None and self._loaded_state is None
+        of_sampler = {"sampled": self._hash_of_sampled()} if is_reading_sampler else {}
         return super().state_dict() | of_order | of_sampler | self._of_stream
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

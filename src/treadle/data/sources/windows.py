@@ -1,7 +1,7 @@
 """Windows: the batches that make up one optimizer step. Without gradient accumulation, a window is one batch."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -81,24 +81,19 @@ class WindowSource:
     accumulate: int  # how many of them are this rank's
     data_seed: int
     step_seed: int
-    on_failure: Callable[[], None]  # called when loading fails, before the error goes on
 
     def windows(self, position: RunPosition) -> Iterator[Window]:
         """The rest of the epoch. The last window may be short, or empty if the data's end showed only then."""
-        yield self._read(position)
+        yield self.read(position)
         while self.source.is_open:
-            yield self._read(position)
+            yield self.read(position)
 
-    def _read(self, position: RunPosition) -> Window:
+    def read(self, position: RunPosition) -> Window:
         source, began = self.source, time.perf_counter()
-        try:
-            if not source.is_open:
-                pin = self.device.type == "cuda"
-                source.open(self.data_seed, position.epoch, position.batch, ahead=self.accumulate, pin=pin)
-            loaded, ends_epoch = source.take(self.size)
-        except Exception:
-            self.on_failure()
-            raise
+        if not source.is_open:
+            pin = self.device.type == "cuda"
+            source.open(self.data_seed, position.epoch, position.batch, ahead=self.accumulate, pin=pin)
+        loaded, ends_epoch = source.take(self.size)
         numbers = range(position.batch, position.batch + len(loaded))
         examples = sum([examples for _, examples in loaded])
         data_wait = time.perf_counter() - began

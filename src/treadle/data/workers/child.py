@@ -166,6 +166,9 @@ def _prepare_process() -> None:
     # is not inherited by programs that a dataset starts.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
+    for number in (signal.SIGHUP, signal.SIGUSR1) if os.name == "posix" else ():
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda *_: None)
     if sys.platform == "linux" and (parent := multiprocessing.parent_process()) is not None:
         import fcntl
 

@@ -7,6 +7,7 @@ import multiprocessing.util
 import os
 import pickle
 import signal
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from treadle.data.workers.transport import BatchMessage, Inbox, SlotLedger
 Describe = Callable[[int], str]  # from a Fetcher's progress to what its task was doing, such as "reading example 5"
 
 _OVERHEAD = 512  # bytes that the system adds to a message
+_STALL_SECONDS = 300.0  # of waiting for one batch, after which the worker is asked where it is
 _TRY_ALONE = "With num_workers=0 the same batches load in this process, where a debugger can follow."
 
 
@@ -159,8 +161,7 @@ class Worker:
     def receive(self, *, discard: bool = False) -> Any:
         """The result of the oldest task. Its error is raised, unless the result is to be discarded."""
         try:
-            if not self._wait(self._timeout):
-                raise self._hung()
+            self._wait_for_answer()
             (message, cost), slots = self.channel.receive()
         except (EOFError, OSError) as error:
             raise self._died(error) from None
@@ -189,6 +190,17 @@ class Worker:
             with contextlib.suppress(OSError):  # the worker has died, which `receive` will report
                 self.channel.send((self._unsent.popleft(), *self.inbox.returns()), spares)
 
+    def _wait_for_answer(self) -> None:
+        """Wait up to the timeout, if there is one. If not, say at ever longer intervals what the worker is doing."""
+        waited, patience = 0.0, self._timeout or _STALL_SECONDS
+        while not self._wait(patience):
+            if self._timeout:
+                raise self._hung()
+            patience = waited = waited + patience
+            report = f"Worker {self.id} has not answered for {waited:g} s, while {self._doing()}.\n{self._stack()}"
+            with contextlib.suppress(OSError):  # not a note, which only rank 0 would show
+                print(report, end="", file=sys.stderr, flush=True)
+
     def _wait(self, timeout: float) -> bool:
         """Whether an answer came in time. A child of the worker may hold its connection open after its death."""
         deadline = time.monotonic() + (timeout or float("inf"))
@@ -199,12 +211,18 @@ class Worker:
                 return False
         return True
 
-    def _hung(self) -> DataError:
-        doing, stack = self.pending[0](self._status[PROGRESS]), ""
+    def _doing(self) -> str:
+        return self.pending[0](self._status[PROGRESS])
+
+    def _stack(self) -> str:
         with contextlib.suppress(EOFError, OSError):
             self.control.send("where?")
             if self.control.poll(GRACE_SECONDS):  # unless it is in a C call that lets no thread run
-                stack = f"It was at:\n{self.control.recv()}"
+                return f"It was at:\n{self.control.recv()}"
+        return ""
+
+    def _hung(self) -> DataError:
+        doing, stack = self._doing(), self._stack()
         self.process.kill()
         return DataError(
             f"worker {self.id} timed out after {self._timeout:g} s, while {doing}.\n"
@@ -218,7 +236,7 @@ class Worker:
         remedy = _TRY_ALONE
         if self.process.exitcode == -9:
             remedy = f"The system does that when memory runs out: lower num_workers or prefetch_factor. {remedy}"
-        return DataError(f"worker {self.id} {self._fate()} while {self.pending[0](self._status[PROGRESS])}.\n{remedy}")
+        return DataError(f"worker {self.id} {self._fate()} while {self._doing()}.\n{remedy}")
 
     def _fate(self) -> str:
         self.process.join(GRACE_SECONDS)

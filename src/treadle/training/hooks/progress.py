@@ -58,8 +58,10 @@ class ShowProgress:
     def after_validation(self, validation: Validation) -> None:
         self.progress.row(validation.row, best=validation.is_best)
 
-    def say_interrupted(self) -> None:
+    def say_interrupted(self, *, is_saved: bool) -> None:
         saved = f" Saved in {self.run_dir}; run it again to continue." if self.run_dir else ""
+        if not is_saved:
+            saved = " The data failed in the middle of a step, so the run will continue from its last checkpoint."
         self.progress.say(f"Interrupted at step {self.position.step}.{saved}")
 
     def say_best_not_restored(self, step: int) -> None:

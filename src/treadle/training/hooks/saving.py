@@ -1,8 +1,8 @@
 """When to save: after each validation, as `save_every` asks, and after an error that has left the run whole."""
 
-import contextlib
 from collections.abc import Iterable
 
+from treadle.distributed.communicator import Communicator
 from treadle.runs.history import History
 from treadle.training.checkpointing.checkpointer import Checkpointer
 from treadle.training.hooks.stop_requests import StopRequests
@@ -36,9 +36,13 @@ class SaveCheckpoints:
             self._checkpointer.save()
         self._checkpointer.raise_if_failed()
 
-    def save_before_failing(self) -> None:
+    def save_before_failing(self, communicator: Communicator) -> None:
         """Keep the work done so far, after loading or validation has failed."""
+        try:
+            with communicator.together():
+                self._checkpointer.save()
+                self._checkpointer.wait()
+        except Exception:
+            if self._requests.signal is not None:  # otherwise the first failure is the one to report
+                raise
         self._requests.raise_if_signalled()  # a signal also reaches the workers, and is then the real cause
-        with contextlib.suppress(Exception):  # the first failure is the one to report
-            self._checkpointer.save()
-            self._checkpointer.wait()
