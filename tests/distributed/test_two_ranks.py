@@ -191,7 +191,7 @@ def test_gradients_that_are_sparse_or_come_twice_are_added_up(results):
         ("skip", ["returned"] * 2, 11, 11),
         ("step", ["TreadleError: on rank 1, Crash: planted", "Crash"], 1, 0),
         ("validation", ["TreadleError: on rank 1, Crash: planted", "Crash"], 3, 3),
-        ("load", ["DataError: on rank 1, batch_transform on batch 3", "DataError"], 1, 0),
+        ("load", ["DataError: on rank 1, batch_transform on batch 3", "DataError"], 1, 1),
         ("callback", ["TreadleError: on rank 1, Crash: planted", "Crash"], 2, 0),
         ("alone", ["ConfigError: the ranks are at different places"] * 2, 2, 0),
         ("stop", ["returned"] * 2, 2, 2),

@@ -18,6 +18,7 @@ import time
 import warnings
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
