@@ -34,12 +34,18 @@ def submitted(torchrun, seconds=0):
     env = ENVIRONMENT | slurm | {"PATH": path, "SECONDS": str(seconds), "MASTER_PORT": str(free_port())}
     with subprocess.Popen(["bash", "-c", SCRIPT], env=env, start_new_session=True) as job:
         try:
-            while job.poll() is None and not Path("waiting").exists():
-                time.sleep(0.01)
+            wait_for("waiting", job)
             yield job
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(job.pid, signal.SIGKILL)
+
+
+def wait_for(file, job):
+    deadline = time.monotonic() + 300
+    while job.poll() is None and not Path(file).exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def was_requeued():
@@ -96,6 +102,7 @@ def test_a_signalled_job_waits_for_the_save_and_is_requeued_only_after_the_warni
     with submitted(f"{awaited}{recording(status) if status else ''}\nexit 1") as job:
         for name in signals:  # Slurm warns the script alone, and cancels all of the job's processes
             (os.kill if name == "USR1" else os.killpg)(job.pid, signal.Signals[f"SIG{name}"])
+            wait_for(name, job)
         assert (job.wait(timeout=300), was_requeued()) == (1, is_requeued)
 
 
