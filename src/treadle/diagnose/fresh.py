@@ -26,7 +26,12 @@ from treadle.training.recipe import Build, build_job, load_function, settings_of
 T = TypeVar("T")
 
 _IN_FRESH_PROCESS = "TREADLE_FRESH_PROCESS"  # the id of the process that asked for it
-_COMMAND = "from treadle.diagnose.fresh import serve; serve()"
+_COMMAND = """
+import signal
+signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that Ctrl-C during the imports prints no traceback
+from treadle.diagnose.fresh import serve
+serve()
+"""
 
 
 class FunctionRef(NamedTuple):
@@ -153,6 +158,7 @@ def serve() -> None:
 
 
 def _run_call(folder: Path) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.path[:] = pickle.loads((folder / "path").read_bytes())
     sys.stdin = open(os.devnull)  # noqa: SIM115
     outcome: tuple[str | None, Any]

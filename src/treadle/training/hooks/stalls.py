@@ -28,7 +28,8 @@ class StallWatch:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         ended = threading.Event()
-        threading.Thread(target=self._watch, args=(threading.get_ident(), ended), name="treadle", daemon=True).start()
+        arguments = threading.get_ident(), ended
+        threading.Thread(target=self._watch, args=arguments, name="treadle-stalls", daemon=True).start()
         try:
             yield
         finally:
