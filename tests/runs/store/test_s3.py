@@ -97,6 +97,7 @@ def test_after_sigterm_in_an_outage_no_rank_exits_until_the_store_has_the_checkp
         assert run.latest()["position"]["step"] == 13
         assert run.record["status"] == "interrupted"
         assert "imported" not in processes[0].stdout.read()
+    assert {2, 4, 9} <= set(location_of(f"{url}-sharded").to_read().steps())
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
