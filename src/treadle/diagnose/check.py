@@ -24,7 +24,7 @@ CODES = (  # causes before their effects
     *("nonfinite-input", "label-range", "shape-broadcast", "softmax-twice", "input-scale", "batch-of-one"),
     *("params-not-optimized", "no-gradient", "weights-unchanged", "cannot-overfit", "lr-collapses", "schedule-length"),
     "uncounted-padding",
-    *("identifier", "date-column", "summary-row", "decimal-mark"),
+    *("identifier", "date-column", "summary-row", "two-spellings", "decimal-mark"),
     *("sorted-labels", "unshuffled", "leak", "valid-random", "valid-shuffled", "random-in-eval"),
 )
 _MIN_SCHEDULE_SHARE = 0.75  # a run that covers less of its schedule is reported

@@ -88,17 +88,23 @@ def test_a_compressed_or_json_file_gives_the_same_tensors(name):
         *((FILES[name][:-9], "cut short") for name in ("t.csv.bz2", "t.csv.xz", "t.csv.zst", "t.zip")),
         (zipped({"a.csv": CSV, "b.csv": CSV}), "zip archive of 2 files"),
         (JSONL + b'\n{"size": 1,', "line 5, is not JSON"),
+        (b'{"size": {"0": 1}, "kind": {"0": "cat"}}', "nested values, and no rows"),
         (JSONL + b"[1]", "row 4, is no JSON object"),
         (JSONL + b'\n{"colour": "red", "weight": 1, "kind": "cat"}', 'row 5, column "size": the cell is empty'),
         (JSONL.replace(b"-2", b"[-2]"), '"size" holds list'),
         (JSONL.replace(b"-2", b'{"a": 1}'), '"size" holds struct'),
         (b"\xd0\xcf\x11\xe0" + bytes(600), "as a workbook.*password"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_what_is_wrong_with_such_a_file_is_named(content, message):
     with pytest.raises(treadle.DataError, match=message):
         Table(written(content, "t"), "kind")
+
+
+def test_json_lines_that_start_with_something_else_are_still_known_by_their_name():
+    with pytest.raises(treadle.DataError, match="line 1, is not JSON"):
+        Table(written(b"// animals\n" + JSONL, "t.jsonl"), "kind")
 
 
 def test_lines_names_bzip2_as_the_cause():
@@ -270,6 +276,13 @@ def test_a_file_to_predict_may_have_any_targets_if_they_are_excluded():
     assert_equal(Table(path, like=trained, exclude="Kind").arrays, (torch.tensor([[1.0, 2], [3, 4], [5, 6]]),))
     with pytest.raises(treadle.ConfigError, match="like= decides"):
         Table(path, like=trained, exclude="a")
+
+
+@pytest.mark.parametrize(("row", "remedy"), [("1,,p", "train with fill=."), ("4,6,Total", "Remove the row.")])
+def test_with_like_no_remedy_names_an_argument_that_like_refuses(row, remedy):
+    with pytest.raises(treadle.DataError) as caught:
+        Table(written(f"a,b,who\n1,2,q\n{row}\n"), like=trained_on_two_numbers())
+    assert (str(caught.value).endswith(remedy), "categorical=" in str(caught.value)) == (True, False)
 
 
 def test_the_work_of_finding_columns_is_linear_in_their_number(monkeypatch):

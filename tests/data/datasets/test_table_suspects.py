@@ -112,6 +112,13 @@ def test_a_counter_that_is_listed_or_is_the_only_feature_is_meant():
         assert suspects_of(Table(path, "kind", **options)) == identifiers_in(path, "kind", **options) == []
 
 
+@pytest.mark.parametrize("typed", ["cat.", "\uff43\uff41\uff54"])
+def test_a_class_that_is_typed_in_two_ways_is_warned_of(typed):
+    path = written(f"x,kind\n1,cat\n2,dog\n4,{typed}\n")
+    with pytest.warns(treadle.TreadleWarning, match='two-spellings.*row 4, column "kind"'):
+        assert Table(path, "kind").classes == Table(path, "kind", categorical="kind").classes
+
+
 SHOPS = ["North,1,10.5", "South,2,20.5", "North,4,30", "South,4,40", "North,5,50", "South,6,60"]
 
 
@@ -175,10 +182,11 @@ def test_a_list_of_answers_does_not_turn_a_fraction_into_thousands(weights):
         ("w\tother\n1.234\t1.2\n", 1.234),
         ('w,other\n"1,234",1.2\n', 1234),
         ('w,other\n1.234,"120,50"\n', 1234),
+        ('w,other\n2.345,"7,0"\n1.234,"1,2"\n', 1234),
         ('w,other\n987,"1,2"\n1.234,"1,3"\n', 1234),
         ("w;other\n" + "12;1,2\n" * 400 + "1,234;1,2\n", 1.234),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_decimal_mark_that_comes_from_another_column_is_said(content, last, capsys):
     assert Table(written(content)).arrays[0][-1, 0].item() == pytest.approx(last)

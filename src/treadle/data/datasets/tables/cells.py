@@ -36,7 +36,7 @@ except ImportError:
 from treadle.data.datasets.tables import numerals
 from treadle.data.datasets.tables.contents import DAMAGED, WORKBOOK, ZIP, arrow_file, as_utf8, read_bytes
 from treadle.data.datasets.tables.numerals import Marks, find_marks
-from treadle.data.datasets.tables.typed_files import JSON_START, Typed, read_json, read_parquet, read_parquet_parts
+from treadle.data.datasets.tables.typed_files import Typed, is_json, read_json, read_parquet, read_parquet_parts
 
 _DICTIONARY = pa.dictionary(pa.int32(), pa.string())
 _SAMPLE_BYTES = 2**16  # the layout is detected from this much of the file, or more if rows are very long
@@ -54,6 +54,7 @@ class Cells:
     declared: Collection[str] = ()  # columns that a Parquet file stores as categorical
     parts: Sequence[tuple[int, str]] = ()  # the first row and the name of each file of a folder, or of the sheet
     why_empty: str = ""  # what else reads as an empty cell in this format, for messages
+    is_like: bool = False  # whether like= decides how columns are read, so that a message cannot offer categorical=
 
     @property
     def names(self) -> list[str]:
@@ -164,7 +165,7 @@ def _read_file(path: Path, options: FormatOptions) -> Typed | bytes:
     if suffix == ".parquet" or (data.startswith(b"PAR1") and not {".csv", ".tsv"} & set(map(str.lower, path.suffixes))):
         return read_parquet(data)
     data = as_utf8(data, options.encoding, path)
-    return read_json(data.decode(), path, options.decimal) if JSON_START.match(data) else data
+    return read_json(data.decode(), path, options.decimal) if is_json(data, path) else data
 
 
 def _typed_cells(path: Path, typed: Typed, options: FormatOptions, may_be_numeric: Callable[[str], bool]) -> Cells:
@@ -230,16 +231,16 @@ class _CsvReader:
         except pa.ArrowInvalid:
             return None
         columns = dict(zip(self.names, table.columns, strict=True))
+        if marks.is_borrowed:
+            return columns, marks._replace(borrowing={name for name in numeric if marks.guess_for(sample[name])})
         others = [name for name in candidates if name not in numeric]
         return columns, marks if marks.decimal else self._find_marks(columns, others)
 
     def _number_types(self, sample: dict[str, Any], marks: Marks) -> dict[str, Any]:
-        """The Arrow types of the columns that it may parse. Those whose 1.234 needs a word to the user stay text."""
+        """The Arrow types of the columns that it may parse. In an integer column, a late 1,234 ends the fast path."""
         plain = re.compile(numerals.pattern(marks.decimal, grouped=False) if marks.decimal else "-?[0-9]+")
         numeric = [name for name, cells in sample.items() if all(map(plain.fullmatch, cells.to_pylist()))]
         numeric = [name for name in numeric if not numerals.matches(sample[name], "^0[0-9]+$").any()]
-        if marks.is_borrowed:
-            numeric = [name for name in numeric if not marks.guess_for(sample[name])]
         whole = {name for name in numeric if numerals.matches(sample[name], "^-?[0-9]+$").all()}
         if whole and self._has_leading_zero():  # Arrow would turn the code 01234 into a number
             numeric = [name for name in numeric if name not in whole]

@@ -38,7 +38,8 @@ def read_column(cells: Cells, name: str, kind: Kind | None, *, may_fill: bool = 
         return _categories(name, *cells.distinct(name))
     if is_number:
         values = np.asarray(pc.cast(arrow, pa.float64(), safe=False).combine_chunks())
-        return _numbers(cells, name, values, np.isnan(values) if may_fill else None)
+        column = _numbers(cells, name, values, np.isnan(values) if may_fill else None)
+        return replace(column, decimal=cells.marks.decimal) if name in cells.marks.borrowing else column
 
     texts, codes = cells.distinct(name)
     guess = cells.marks.guess_for(texts)
@@ -146,8 +147,12 @@ def _numbers(cells: Cells, name: str, values: NDArray[np.float64], fillable: NDA
     if refused.any():
         problem = "is too large" if abs(values[refused][0]) > limit else "is no number"
         remedy = f'Correct it, remove the row, or give categorical=["{name}"].'
+        filling = f'For a feature, fill={{"{name}": "median"}} stands in for cells without digits.'
+        if cells.is_like:
+            remedy = "Correct it, or remove the row."
+            filling = "To have a feature's cells without digits filled, train with fill=."
         if fillable is None:
-            remedy += f' For a feature, fill={{"{name}": "median"}} stands in for cells without digits.'
+            remedy += f" {filling}"
         raise _cell_error(cells, name, refused, problem, remedy)
     if invalid.any():
         note(f'{cells.path.name}: filling {invalid.sum():,} of the {len(values):,} cells in "{name}".')

@@ -1,7 +1,7 @@
 """Parsing numbers from text, with a decimal point or comma and with or without thousands separators."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ NO_CLASS = re.compile(r"|#?N/?A|n/a|nan|NaN|null|NULL|\?")  # narrower, since "n
 _SIGN = "[-+\u2212]?"
 _THOUSANDS = {".": ",", ",": "."}  # for each decimal mark
 _SPACES = " '\u00a0\u202f\u2019"  # thousands separators that are never a decimal mark
-_PAIR = "^[0-9]{1,2},(0|[1-9][0-9]?)$"  # such as "1,2", which may be a list of two answers and no fraction
+_PAIR = "^[0-9]{1,2},[1-9][0-9]?$"  # such as "1,2", which may be a list of two answers and no fraction
 
 
 class Marks(NamedTuple):
@@ -25,6 +25,7 @@ class Marks(NamedTuple):
     shown_by: str | None = None  # a column that shows it, unless the user gave it
     is_doubtful: bool = False  # whether all cells that show it could be something else
     between_commas: bool = False  # whether commas are the delimiter, which makes a point likely to be a decimal point
+    borrowing: Collection[str] = ()  # columns that Arrow parsed with this mark, which their first rows do not show
 
     @property
     def ambiguous(self) -> str:
@@ -40,12 +41,17 @@ class Marks(NamedTuple):
         """The decimal mark for a column, if the user should hear of it: it is another column's, or not the file's."""
         if self.shown_by is None:
             return None
-        own = find_marks([("", cells)]).decimal
-        if self.between_commas and self.decimal == "," and not matches(cells, ",").any():
-            has_hundreds = matches(cells, "^[1-9][0-9]{2}$").any()  # 987 beside 1.234 speaks for thousands
-            if own == "." or (not own and self.is_doubtful and not has_hundreds and ambiguous(cells, ".").any()):
-                return "."
-        return self.decimal if not own and ambiguous(cells, ",." if self.is_borrowed else ",").any() else None
+        if self.between_commas and self.decimal == "," and self._has_decimal_point(cells):
+            return "."
+        is_open = ambiguous(cells, ",." if self.is_borrowed else ",").any() and not _own_mark(cells)
+        return self.decimal if is_open else None
+
+    def _has_decimal_point(self, cells: Any) -> bool:
+        """Whether a column's points are decimal points, though the file's other numbers have decimal commas."""
+        if matches(cells, ",").any():
+            return False
+        has_hundreds = matches(cells, "^[1-9][0-9]{2}$").any()  # 987 beside 1.234 speaks for thousands
+        return _own_mark(cells) == "." or bool(self.is_doubtful and ambiguous(cells, ".").any() and not has_hundreds)
 
 
 def pattern(decimal: str, *, grouped: bool = True) -> str:
@@ -74,6 +80,10 @@ def find_marks(columns: Iterable[tuple[str, Any]], given: str | None = None) -> 
     if not any(counts.values()):
         return Marks(None)
     return Marks(decimal, max(counts, key=counts.__getitem__), is_doubtful and decimal == ",")
+
+
+def _own_mark(cells: Any) -> str | None:
+    return find_marks([("", cells)]).decimal
 
 
 def written(number: float, decimal: str | None) -> str:

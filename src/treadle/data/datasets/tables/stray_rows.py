@@ -44,7 +44,7 @@ def refuse_stray_rows(cells: Cells, declared: Collection[str]) -> None:
         last = len(cells.columns[name]) - 1
         cell = cells.cell(last, name)
         if name_key(cell).rstrip(":") in _TOTALS and _rows_with(cells, name, cell).sum() == 1:
-            remedy = f'Remove the row. If it is meant, give categorical=["{name}"].'
+            remedy = _remove_row(cells, name)
             raise cells.error(last, name, f"{cell!r} marks a row of totals. {remedy}")
     named = [name for name in cells.names if name not in cells.unnamed]
     if len(named) > 1 and set(named) <= set(texts) and _rows_with(cells, named[0], named[0]).any():
@@ -71,9 +71,7 @@ def summary_rows(cells: Cells, columns: Sequence[Column], declared: Collection[s
     for name in filter(cells.is_text, cells.names):
         if (row := _summary_in(cells, name, amounts, name in declared)) is not None:
             problem = f"{cells.location(row, name)}: {cells.cell(row, name)!r} may mark a summary of other rows."
-            remedy = "It is read as an example. Remove the row."
-            if name not in declared:
-                remedy += f' If it is one, give categorical=["{name}"].'
+            remedy = f"It is read as an example. {_remove_row(cells, None if name in declared else name)}"
             yield Suspect("summary-row", name, problem, remedy)
             return
     if amounts and len(amounts[0]) > 5 and all(map(_ends_in_its_sum, amounts)):
@@ -118,6 +116,12 @@ def _is_about(value: float, statistic: Callable[[Any], Any], others: NDArray[Any
 
 def _ends_in_its_sum(values: NDArray[Any]) -> bool:
     return bool((values[-1] > values[:-1]).all()) and _is_about(values[-1], np.sum, values[:-1])
+
+
+def _remove_row(cells: Cells, undeclared: str | None) -> str:
+    if undeclared is None or cells.is_like:
+        return "Remove the row."
+    return f'Remove the row. If it is meant, give categorical=["{undeclared}"].'
 
 
 def _rows_with(cells: Cells, name: str, text: str) -> NDArray[np.bool_]:

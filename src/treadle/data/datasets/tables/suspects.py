@@ -1,6 +1,7 @@
-"""What can be read as it stands, but is probably a mistake: identifiers, dates, and a guess at a decimal mark."""
+"""What can be read as it stands, but is probably a mistake: identifiers, dates, spellings and decimal marks."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from treadle.core.errors import DataError, note
 from treadle.data.datasets.tables import numerals
 from treadle.data.datasets.tables.cells import Cells
 from treadle.data.datasets.tables.columns import LIKE_A_NUMBER, Column, read_column
+from treadle.data.datasets.text import name_key
 
 # These four match a name's words, as `_words` gives them.
 _IDENTIFIER = re.compile(
@@ -180,6 +182,19 @@ def _fits(values: NDArray[Any], form: str) -> bool:
         if not least <= part.min() <= part.max() <= most:
             return False
     return not values.any()
+
+
+def spellings(cells: Cells, columns: Sequence[Column], meant: Collection[str]) -> Iterator[Suspect]:
+    """Yield the columns in which two categories differ only in a full stop, or in the form of their letters."""
+    for column in columns:
+        seen: dict[str, str] = {}
+        for number, category in enumerate(() if column.name in meant else column.categories or ()):
+            key = name_key(unicodedata.normalize("NFKC", category)).rstrip(".")
+            if key and (other := seen.setdefault(key, category)) != category:
+                cell = cells.location(int((column.values == number).argmax()), column.name)
+                problem = f"{cell}: {category!r} and {other!r} are read as two categories."
+                yield Suspect("two-spellings", column.name, problem, f"Spell them alike. {_if_meant(column)}")
+                break
 
 
 def decimal_marks(cells: Cells, columns: Sequence[Column]) -> Iterator[Suspect]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import itertools
 import math
 import numbers
@@ -134,7 +135,7 @@ class Table(Arrays):
         """Parse the features and targets, and return what is suspect in them."""
         from treadle.data.datasets.tables.columns import read_column, read_target
         from treadle.data.datasets.tables.stray_rows import refuse_stray_rows, refuse_units, summary_rows
-        from treadle.data.datasets.tables.suspects import dates, decimal_marks, identifiers
+        from treadle.data.datasets.tables.suspects import dates, decimal_marks, identifiers, spellings
 
         cells = self._cells
         targets = [cells.require(name) for name in targets]
@@ -165,6 +166,7 @@ class Table(Arrays):
         columns = self._features + self._targets
         found = list(dates(cells, self._features, kinds))
         found += identifiers(cells, self._features, {*(names if chosen else kinds), *(each.column for each in found)})
+        found += spellings(cells, columns, kinds)
         return [*found, *summary_rows(cells, columns, declared), *decimal_marks(cells, columns)]
 
     def _read_columns_like(self, fitted: Encoding, kinds: Any, exclude: list[str]) -> list["Suspect"]:
@@ -173,7 +175,7 @@ class Table(Arrays):
         from treadle.data.datasets.tables.stray_rows import refuse_stray_rows, summary_rows
         from treadle.data.datasets.tables.suspects import decimal_marks
 
-        cells = self._cells
+        cells = self._cells = dataclasses.replace(self._cells, is_like=True)
         refuse_stray_rows(cells, {cells.find(name) or name for name in kinds if kinds[name] == "categorical"})
         targets = fitted["targets"] if _has_targets(cells, fitted["targets"], exclude) else []
         if not targets and _fills_an_empty_row(fitted):

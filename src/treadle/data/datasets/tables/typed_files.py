@@ -15,7 +15,7 @@ from treadle.data.datasets.tables import numerals
 from treadle.data.datasets.tables.contents import DAMAGED, arrow_file
 from treadle.data.datasets.tables.layout import RowNumbers
 
-JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')  # an object, or an array of them
+_JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')  # an object, or an array of them
 
 
 class Typed(NamedTuple):
@@ -96,6 +96,11 @@ def _typed(table: Any) -> Typed:
     return Typed(names, table.columns, RowNumbers(1, range(1, len(table) + 1)))
 
 
+def is_json(data: bytes, path: Path) -> bool:
+    is_named_so = {".json", ".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes))
+    return bool(_JSON_START.match(data) or (is_named_so and re.search(rb"(?m)^\s*[{\[]", data[:4096])))
+
+
 def read_json(text: str, path: Path, decimal: str | None) -> Typed:
     """Read objects, one on each line or all in one array. A key that an object lacks is an empty cell."""
     if text.lstrip().startswith("["):
@@ -106,6 +111,10 @@ def read_json(text: str, path: Path, decimal: str | None) -> Typed:
     for number, record in records.items():
         if not isinstance(record, dict):
             raise DataError(f"{path}, row {number}, is no JSON object: {record!r:.60}. Mend or remove it.")
+    if len(records) == 1 and record and all(isinstance(value, list | dict) for value in record.values()):
+        raise DataError(
+            f'{path} has nested values, and no rows. Save an object for each row, as orient="records" does.'
+        )
     keys = list(dict.fromkeys(key for record in records.values() for key in record))
     columns = [column_of([record.get(key) for record in records.values()], decimal) for key in keys]
     return Typed([key.strip() for key in keys], columns, RowNumbers(1, list(records)))
