@@ -123,7 +123,8 @@ class Cells:
     def rows_left_out(self) -> list[int]:
         """The numbers of the blank rows below the header. Line breaks at the end of the file are no rows."""
         first, filled, empty = self.rows
-        return np.setdiff1d(np.arange(first, max([filled[-1], *empty]) + 1), np.asarray(filled)).tolist()
+        last = max([filled[-1], *empty])
+        return [] if last - first < len(filled) else sorted(set(range(first, last + 1)).difference(filled))
 
     def place(self, row: int) -> str:
         """Name the file and the row of an index into the columns."""
