@@ -124,6 +124,13 @@ def test_string_views_in_parquet_are_text():
         read("a", "b", "Total")
 
 
+def test_a_column_of_lists_can_be_excluded():
+    records = [record | {"tags": ["a", "b"]} for record in RECORDS]
+    parquet("t.parquet", records)
+    for path in ("t.parquet", written(json.dumps(records), "t.json")):
+        assert_equal(Table(path, "kind", exclude="tags").arrays, TENSORS)
+
+
 def test_a_folder_of_parquet_parts_is_one_table():
     for name, record in zip(["part-2.parquet", "part-10.parquet", "part-11"], RECORDS, strict=True):
         parquet(f"parts/{name}", [record])

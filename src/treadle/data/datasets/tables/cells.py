@@ -347,7 +347,8 @@ def _without_blank(columns: dict[str, Any], unnamed: Collection[str]) -> dict[st
 
 
 def _is_text(column: Any) -> bool:
-    return getattr(column.type, "value_type", column.type) in (pa.string(), pa.large_string())
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    return kind in (pa.string(), pa.large_string())
 
 
 def _distinct_texts(column: Any) -> Any:
