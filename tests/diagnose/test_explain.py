@@ -407,6 +407,15 @@ def test_an_example_of_a_mix_is_named_by_its_source():
     assert explained(lambda: small_job(treadle.Loader(mix, 8, seed=0))).examples == [("dirty", 45)]
 
 
+def test_a_record_of_a_stream_in_a_mix_is_named_by_its_source_and_its_shard():
+    mix = Mix(
+        {"files": Stream(shards_with_a_nan(), read_rows), "more": Stream(["0.txt"], read_rows)}, {"files": 3, "more": 1}
+    )
+    result = explained(lambda: small_job(treadle.Loader(mix, 8, seed=0)))
+    assert result.examples == [("files", (Path("1.txt"), 29))]
+    assert "1.txt, record 30" in str(result)
+
+
 # The way round
 
 

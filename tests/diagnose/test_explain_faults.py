@@ -25,6 +25,8 @@ from tests.diagnose.faults import (
     wrong_label,
 )
 
+pytestmark = pytest.mark.slow
+
 ZERO, FP16 = input_of(0, everywhere=True), {"precision": "fp16"}
 
 
@@ -77,7 +79,6 @@ OF_THE_RATE = {
 def test_the_example_at_fault_is_named(name):
     build, cause, layer = OF_AN_EXAMPLE[name]
     result = explained(build, STEP if cause == "wrong label" else None)
-    print(result)
     assert (result.reproduced, result.step, result.cause) == (True, STEP, cause)
     assert (result.examples, result.layer) == ([index_at()], layer)
     assert f"example {index_at()}" in str(result)
@@ -86,6 +87,5 @@ def test_the_example_at_fault_is_named(name):
 @pytest.mark.parametrize("name", OF_THE_RATE)
 def test_no_example_is_blamed_for_a_rate_that_is_too_high(name):
     result = explained(OF_THE_RATE[name])
-    print(result)
     assert (result.reproduced, result.cause, result.examples) == (True, "learning rate too high", [])
     assert (result.fork.step, result.fork.skip_batches) == (0 if "start" in name else 20, 0)
