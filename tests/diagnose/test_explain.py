@@ -219,6 +219,18 @@ def test_several_culprits_come_worst_first():
     assert explained(functools.partial(job_of, amounts, plant), STEP).examples == indices
 
 
+def test_a_wrong_label_is_found_though_the_mean_loss_stays_within_its_noise():
+    def overlapping(size):
+        x, y, model, loss_fn = table(size)
+        return x + torch.randn(size, 6), y, model, loss_fn
+
+    def plant(x, y, index):
+        x[index], y[index] = 3 * torch.eye(6)[0], 1
+
+    result = explained(lambda: job_of(overlapping, plant, batch_size=32), STEP)
+    assert (result.cause, result.examples) == ("wrong label", [index_at(batch_size=32)])
+
+
 def test_several_culprits_without_odd_values_are_all_found():
     indices = [index_at(row=row) for row in (0, 3, 12)]
 

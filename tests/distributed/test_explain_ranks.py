@@ -1,6 +1,5 @@
 """Two ranks mark spikes as one process does, and one process explains their runs. This file is also their program."""
 
-import contextlib
 import functools
 
 import pytest
@@ -32,7 +31,5 @@ def test_a_run_on_two_ranks_is_explained_in_one_process():
 
 
 if __name__ == "__main__":
-    with treadle.join_ranks():
-        for name, build in RUNS.items():
-            with contextlib.suppress(treadle.NonFiniteError):
-                build().fit(run_dir=name)
+    for name, build in RUNS.items():
+        trained(build(), name)

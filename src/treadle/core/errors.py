@@ -3,6 +3,7 @@
 import contextlib
 import math
 import numbers
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -40,7 +41,8 @@ class NonFiniteError(TreadleError):
 
     def __init__(self, *args: object, step: int | None = None) -> None:
         super().__init__(*args)
-        self.step = step
+        named = re.search(r"\bstep (\d+)", str(self))  # the error of another rank arrives as its text alone
+        self.step = int(named[1]) if step is None and named else step
 
 
 class TreadleWarning(UserWarning):

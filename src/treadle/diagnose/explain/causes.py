@@ -3,6 +3,7 @@
 import enum
 import functools
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 from treadle.data.sources.windows import Window
@@ -72,7 +73,7 @@ class Examination:
         if is_usual and not scene.reading.is_finite:  # only the loss scale was too large
             return Finding(scene, Cause.FP16_OVERFLOW)
         if is_usual and not self._is_marked and (scene.calm or not self._odd):
-            return Finding(scene, None)
+            return self._of_usual_step()
         non_finite = [place for place, odd in self._odd.items() if not math.isfinite(odd.value)]
         if not reading.is_finite and (culprits := self._confirmed(non_finite)):
             return self._found(self._cause_of(culprits), culprits)
@@ -84,6 +85,17 @@ class Examination:
         if not culprits and reading.is_finite:
             return self._found(Cause.BAD_BATCH, self._batches.places)
         return self._found(self._cause_of(culprits), culprits)
+
+    def _of_usual_step(self) -> Finding:
+        """One wrong label may hide in the noise of the mean. Its own loss is then far above an untrained model's."""
+        loss, (level, _, first_loss) = self._reading.loss, self._scene.levels
+        has_learnt = first_loss is not None and 0 < level.usual < first_loss / 2
+        if first_loss and has_learnt and loss > level.high and self._can_search:
+            worst = self._search.worst()
+            rest = self._reading_without(frozenset([worst])).loss
+            if rest + (loss - rest) * len(self._batches.places) > 2 * first_loss:
+                return self._found(self._cause_of([worst]), [worst])
+        return Finding(self._scene, None)
 
     def _found(self, cause: Cause, culprits: list[Place] | None = None) -> Finding:
         origin = Origin() if self._reading.is_finite else self._origin
@@ -114,11 +126,11 @@ class Examination:
         calm = [each.window for each in self._scene.calm]
 
         def gone_without(place: Place) -> OddValue | None:
-            left = [repr(odd.value) for odd in odd_values(self._batches.without([place]), calm).values()]
-            values = [repr(odd.value) for odd in self._odd.values()]
-            return next(
-                (o for o in self._odd.values() if left.count(repr(o.value)) < values.count(repr(o.value))), None
+            left = odd_values(self._batches.without([place]), calm)
+            gone = Counter(repr(odd.value) for odd in self._odd.values()) - Counter(
+                repr(o.value) for o in left.values()
             )
+            return next((odd for odd in self._odd.values() if repr(odd.value) in gone), None)
 
         return {place: gone_without(place) for place in culprits}
 
@@ -150,7 +162,11 @@ class Examination:
                 return []  # it happens with other batches too
         if len(self._batches.places) == 1:
             return [] if self._control is None else self._batches.places
-        return self._search.culprits() if self._batches.can_be_divided else []
+        return self._search.culprits() if self._can_search else []
+
+    @property
+    def _can_search(self) -> bool:
+        return len(self._batches.places) > 1 and self._batches.can_be_divided
 
     @functools.cached_property
     def _search(self) -> Search:

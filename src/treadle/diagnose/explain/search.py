@@ -10,7 +10,6 @@ from treadle.diagnose.explain.values import Place
 Measure = Callable[[frozenset[Place], frozenset[Place]], float]
 
 MOST_CULPRITS = 16  # that are looked for one by one
-_MINOR = 0.25  # of the worst culprit's effect, below which another example is not blamed
 _NONE = frozenset[Place]()
 
 
@@ -18,7 +17,8 @@ class Search:
     """Looks among `places` for the few that raise a measure from its `level` to `value`, which may be infinite."""
 
     def __init__(self, places: Sequence[Place], measure: Measure, value: float, level: Level) -> None:
-        self._places, self._measure, self._value, self._level = places, measure, value, level
+        self._places, self._measure, self._value = places, measure, value
+        self._usual, self._margin = (level.usual, level.limit - level.usual) if level.values else (0.0, 0.0)
 
     def confirmed(self, suspects: Sequence[Place]) -> list[Place]:
         """Those of the suspects that matter, worst first, if the step goes well without them. Otherwise none."""
@@ -27,7 +27,7 @@ class Search:
         if len(suspects) == 1 or len(suspects) > MOST_CULPRITS:
             return list(suspects)
         rises = {each: self._without(set(suspects) - {each}) - rest for each in suspects}
-        least = _MINOR * max(rises.values())
+        least = self._least_effect(max(rises.values()))
         culprits = sorted((each for each in suspects if rises[each] >= least), key=lambda each: -rises[each])
         return culprits if culprits and self._is_cured(self._without(culprits)) else list(suspects)
 
@@ -36,17 +36,17 @@ class Search:
         found: list[Place] = []
         rest, first_drop = self._value, 0.0
         while len(found) < min(MOST_CULPRITS, max(len(self._places) // 2, 1)):
-            worst = self._worst(frozenset(found))
+            worst = self.worst(frozenset(found))
             before, rest = rest, self._without([*found, worst])
             first_drop = first_drop or before - rest
-            if math.isfinite(before) and before - rest < _MINOR * first_drop and self._is_cured(before):
+            if math.isfinite(before) and before - rest < self._least_effect(first_drop) and self._is_cured(before):
                 break
             found.append(worst)
-            if rest <= self._level.high or (math.isinf(self._value) and math.isfinite(rest)):
+            if math.isfinite(rest) and (math.isinf(self._value) or rest - self._usual <= self._margin):
                 break
         return self.confirmed(found)
 
-    def _worst(self, removed: frozenset[Place]) -> Place:
+    def worst(self, removed: frozenset[Place] = _NONE) -> Place:
         suspects = [place for place in self._places if place not in removed]
         while len(suspects) > 1:
             halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
@@ -62,6 +62,9 @@ class Search:
     def _is_cured(self, rest: float) -> bool:
         if math.isinf(self._value):
             return math.isfinite(rest)
-        usual = self._level.usual if self._level.values else 0.0
-        allowed = max(self._level.limit - usual if self._level.values else 0.0, 0.01 * (self._value - usual))
-        return rest - usual <= min(allowed, 0.5 * (self._value - usual))
+        excess = self._value - self._usual
+        return rest - self._usual <= max(min(self._margin, excess / 2), excess / 3)
+
+    def _least_effect(self, worst: float) -> float:
+        """What a further example must add to be blamed: about as much as the worst, or a clear spike of its own."""
+        return min(worst / 2, max(3 * self._margin, worst / 10))

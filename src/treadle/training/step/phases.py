@@ -152,6 +152,7 @@ class PhasedStep:
         in_a_row[name] = in_a_row[name] + 1 if result.skip is Skip.NON_FINITE else 0
         if in_a_row[name] >= MOST_IDLE:
             what = f'the phase "{name}" met a NaN or an infinity {MOST_IDLE} times in a row'
+            what += f", up to step {window.info.step}"
             raise non_finite_error(what, window.info.step)
         return result
 
