@@ -46,7 +46,7 @@ from tests.helpers import (
 from treadle.data import Arrays, ImageFolder, Mix, Stream
 from treadle.runs.logger import Logger
 
-pytestmark = on_purpose("unshuffled", "nonfinite-input", "input-scale")
+pytestmark = [pytest.mark.slow, on_purpose("unshuffled", "nonfinite-input", "input-scale")]
 
 with_nan = functools.partial(job_of, amounts, input_of(NAN))
 
@@ -331,6 +331,22 @@ def test_a_step_that_changes_its_inputs_in_place_is_made_again_from_the_same_one
     assert explained(lambda: job_of(table, wrong_label, layer=(0, Negate)), STEP).examples == [index_at()]
 
 
+def test_a_nan_is_found_in_a_batch_that_cannot_be_divided():
+    def build():
+        treadle.seed(0)
+        batches = [(x, torch.ones(3)) for x, _ in treadle.Loader(rows(spoilt=45), 8)]
+        trainer = trainer_for(nn.Linear(6, 1), step=lambda model, batch: model(batch[0]).square().mean(), lr=0.01)
+        return treadle.Job(trainer, batches, epochs=1)
+
+    result = explained(build)
+    assert (result.cause, result.examples) == ("non-finite input", [45])
+
+
+def test_a_run_at_a_url_is_explained():
+    result = treadle.explain(with_nan(), trained(with_nan(), "memory://explained/run"))
+    assert (result.examples, result.fork.run_dir) == ([index_at()], "memory://explained/run")
+
+
 # Naming the examples
 
 
@@ -349,8 +365,8 @@ def sorted_by_target(examples):
         lambda data: treadle.Loader(data, batch_sampler=[[1, 2], [9, 45, 3]]),
         lambda data: treadle.Loader(data, 1),
         lambda data: list(treadle.Loader(data, 7)),
-        pytest.param(lambda data: treadle.Loader(data, 8, True, num_workers=2, seed=2), marks=pytest.mark.slow),
-        pytest.param(lambda data: DataLoader(data, 8, True, num_workers=1), marks=pytest.mark.slow),
+        lambda data: treadle.Loader(data, 8, True, num_workers=2, seed=2),
+        lambda data: DataLoader(data, 8, True, num_workers=1),
     ],
 )
 def test_the_index_is_that_in_the_dataset(loader):

@@ -25,8 +25,6 @@ from tests.diagnose.faults import (
     wrong_label,
 )
 
-pytestmark = pytest.mark.slow
-
 ZERO, FP16 = input_of(0, everywhere=True), {"precision": "fp16"}
 
 
@@ -84,6 +82,7 @@ def test_the_example_at_fault_is_named(name):
     assert f"example {index_at()}" in str(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OF_THE_RATE)
 def test_no_example_is_blamed_for_a_rate_that_is_too_high(name):
     result = explained(OF_THE_RATE[name])

@@ -4,6 +4,7 @@ import enum
 import functools
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from treadle.data.sources.windows import Window
@@ -102,10 +103,10 @@ class Examination:
         if not culprits:
             control = self._control if cause is Cause.LEARNING_RATE else None
             return Finding(self._scene, cause, origin, control=control)
-        is_whole = len(culprits) == len(self._batches.places)
-        without = None if is_whole else self._reading_without(frozenset(culprits))
         odd = self._odd_values_of(culprits)
-        return Finding(self._scene, cause, origin, self._batches, odd, without, self._control if is_whole else None)
+        if self._can_leave_out(culprits):
+            return Finding(self._scene, cause, origin, self._batches, odd, self._reading_without(frozenset(culprits)))
+        return Finding(self._scene, cause, origin, self._batches, odd, control=self._control)
 
     def _cause_of(self, culprits: list[Place]) -> Cause:
         odd = next(iter(self._odd_values_of(culprits).values()), None)
@@ -117,7 +118,8 @@ class Examination:
             return Cause.EXTREME_TARGET if odd.is_target else Cause.EXTREME_INPUT
         if self._reading.is_finite:
             return Cause.WRONG_LABEL if self._is_loss_spike else Cause.LARGE_GRADIENT
-        return Cause.NON_FINITE_OUTPUT if self._origin.operation is None else Cause.NON_FINITE_GRADIENT
+        is_in_backward = math.isfinite(self._reading.loss) and not math.isfinite(self._reading.norm)
+        return Cause.NON_FINITE_GRADIENT if is_in_backward else Cause.NON_FINITE_OUTPUT
 
     def _odd_values_of(self, culprits: list[Place]) -> dict[Place, OddValue | None]:
         if not (culprits and self._odd and self._batches.are_recollated):
@@ -151,22 +153,29 @@ class Examination:
         return max(controls, key=lambda pair: _or_infinite(pair[1].loss), default=None)
 
     def _confirmed(self, suspects: list[Place]) -> list[Place]:
-        if suspects and len(suspects) == len(self._batches.places):
-            return suspects if self._control is None or self._control[1].is_finite else []
-        return self._search.confirmed(suspects) if suspects and self._batches.can_be_divided else []
+        if not suspects:
+            return []
+        if self._can_leave_out(suspects):
+            return self._search.confirmed(suspects)
+        return suspects if self._control is None or self._control[1].is_finite else []
+
+    def _can_leave_out(self, places: Sequence[Place]) -> bool:
+        """If not, only the control can confirm that they are to blame."""
+        return len(places) < len(self._batches.places) and self._batches.can_be_divided
 
     def _searched(self) -> list[Place]:
         if self._control is not None and not self._reading.is_finite:
             _, now = self._control
             if not (now.is_finite and self._scene.run_passes(self._control[0].window).is_finite):
                 return []  # it happens with other batches too
-        if len(self._batches.places) == 1:
-            return [] if self._control is None else self._batches.places
-        return self._search.culprits() if self._can_search else []
+        if self._can_search:
+            return self._search.culprits()
+        is_whole_to_blame = len(self._batches.places) == 1 or not self._reading.is_finite
+        return self._batches.places if self._control is not None and is_whole_to_blame else []
 
     @property
     def _can_search(self) -> bool:
-        return len(self._batches.places) > 1 and self._batches.can_be_divided
+        return self._can_leave_out(self._batches.places[:1])
 
     @functools.cached_property
     def _search(self) -> Search:

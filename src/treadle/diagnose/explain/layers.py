@@ -1,6 +1,7 @@
 """Finding the module, and the operation, in which a step first makes a NaN or an infinity."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -22,10 +23,12 @@ class Origin(NamedTuple):
 
 def origin_in(scene: Scene) -> Origin:
     """Make the scene's step once more, with hooks on every module and every node of the backward pass."""
+    if isinstance(scene.run.state.model, torch.jit.ScriptModule):  # its layers cannot be watched
+        return Origin()
     tracer = _Tracer()
     with tracer.hooked(scene.run.state.modules), torch.compiler.set_stance("force_eager"):
         reading = scene.run_passes(scene.window, wrap_forward=tracer.wrap)
-    return tracer.of_backward if torch.tensor(reading.loss, dtype=torch.float64).isfinite() else tracer.of_forward
+    return tracer.of_backward if math.isfinite(reading.loss) else tracer.of_forward
 
 
 class _Tracer:
