@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import random
+import struct
 from fractions import Fraction
 from hashlib import blake2b
 
@@ -136,6 +137,29 @@ def test_the_turns_are_those_of_the_plain_rule_in_the_docs():
 
     mix = Mix({name: [name] for name in "edcba"}, stages, size=500)
     assert list(Loader(mix, None)) == [turn("abcde", stages[position >= 211][1]) for position in range(500)]
+
+
+def test_the_laps_are_those_of_the_plain_rules_in_the_docs():
+    def derive(seed, a=0, b=0, c=0):
+        return int.from_bytes(blake2b(struct.pack("<5Q", seed, 1, a, b, c), digest_size=20).digest()[:8], "little")
+
+    def keyed(row, side=317):
+        a, b = divmod(row, side)
+        for r in range(6):
+            x = b ^ derive(seed, 0, 3, r)
+            for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+                x = x * factor % 2**64
+                x ^= x >> 32
+            a, b = b, (a + x % side) % side
+        return a * side + b if a * side + b < 100_000 else keyed(a * side + b)
+
+    def rows(length, count):
+        return flat(Loader(Mix({"web": range(length)}, {"web": 1}, count), count, seed=7))
+
+    seed = derive(7, int.from_bytes(blake2b(b"web", digest_size=8).digest(), "little"), 4)
+    groups = [np.random.RandomState(divmod(derive(seed, group), 2**32)) for group in range(2)]
+    assert rows(1500, 6000) == [row for group in groups for _ in range(2) for row in group.permutation(1500)]
+    assert rows(100_000, 500) == list(map(keyed, range(500)))
 
 
 def test_only_the_seed_changes_the_order():

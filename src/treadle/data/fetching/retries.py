@@ -62,7 +62,8 @@ def is_transient(error: BaseException) -> bool:
     kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(error).__mro__}
     if kinds & _OF_LIBRARIES or (isinstance(error, _TRANSIENT) and not isinstance(error, _PERMANENT)):
         return True
-    return error.__cause__ not in (None, error) and is_transient(error.__cause__)  # type: ignore[arg-type]
+    cause = error.__cause__
+    return cause is not None and cause is not error and is_transient(cause)
 
 
 def _tell(line: str) -> None:

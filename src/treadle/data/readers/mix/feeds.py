@@ -50,7 +50,7 @@ class _LaneId(NamedTuple):
     """A lane of one source in one lap."""
 
     source: str
-    index: int
+    number: int
     key: CycleKey
     slot: int  # under which its worker keeps it
 
@@ -63,7 +63,7 @@ class StreamFeed:
         self._number = list(mix.sources).index(name)
         self._sources = len(mix.sources)
         self._stream = mix.sources[name]
-        self._shards = {"count": len(self._stream.shards), "names": shard_names(self._stream.shards)}
+        self._shards: State = {"count": len(self._stream.shards), "names": shard_names(self._stream.shards)}
         self._seed = seed
         self._requests = requests
         self._ahead = ahead  # how many calls of `take` to read ahead for
@@ -104,7 +104,7 @@ class StreamFeed:
 
     def _begin(self, position: StreamPosition, turn: int) -> None:
         self._position = position
-        self._turn = turn
+        self._turn: int = turn
         self._to_ask = itertools.islice(itertools.cycle(range(len(position.cursors))), turn, None)
         self._asked: collections.deque[tuple[int, Reply]] = collections.deque()
         self._open_lanes: set[int] = set()  # those that their worker already has
@@ -147,7 +147,7 @@ def _read_run(worker: WorkerState, lane: _LaneId, start: tuple[Cursor, Plan] | N
     """A lane's next run, and its cursor after that. Records that are sent are pickled once, for both of their trips."""
     if start is not None:
         stream = worker.fetcher.dataset.sources[lane.source]
-        worker.keep(lane.slot, Lane(worker.fetcher, stream, lane.key, lane.index, *start))
+        worker.keep(lane.slot, Lane(worker.fetcher, stream, lane.key, lane.number, *start))
     reader: Lane = worker.iterators[lane.slot]
     run: list[Item | None] = []
     for record in reader.take_run(_RUN):
