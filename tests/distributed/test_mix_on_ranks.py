@@ -31,6 +31,18 @@ def failing(times):
     return Mix({"a": Stream([(0, 90)], flaky)}, {"a": 1}, size=80)
 
 
+def in_an_outage(is_down):
+    """A Mix of which rank 1 cannot read the last half of the second shard, while the outage lasts."""
+
+    def cut(shard):
+        for record in read(shard):
+            if is_down and record == 450 and os.environ["RANK"] == "1":
+                raise ConnectionError("down")
+            yield record
+
+    return Mix({"a": Stream([(0, 300), (300, 600)], cut, buffer=20), "b": [7]}, {"a": 9, "b": 1}, size=660)
+
+
 def on_each_rank():
     seen = {}
     for name, mix in KINDS.items():
@@ -39,6 +51,9 @@ def on_each_rank():
     seen["flaky"] = trained_on(failing(2), run_dir=None)
     with pytest.raises(treadle.DataError, match="tried 5 times"):
         trained_on(failing(5), run_dir=None)
+    with pytest.raises(treadle.DataError, match="tried 5 times"):
+        trained_on(in_an_outage(is_down=True), run_dir="outage")
+    seen["after the outage"] = trained_on(in_an_outage(is_down=False), run_dir="outage")
     return seen
 
 
@@ -49,6 +64,9 @@ def test_two_ranks_share_the_batches_of_one_also_after_new_weights_and_failed_re
     for name, mix in KINDS.items():
         options = {"epochs": 2, "run_dir": f"alone-{name}", "accept_changes": ["weights"]}
         expected[name] = trained_on(mix(WEIGHTS, 120), stop=8, **options) + trained_on(mix(LATER, 120), **options)
+    steps_left = len(torch.load("rank-0.pt")["after the outage"]) // 10
+    assert 0 < steps_left < 30  # of 33
+    expected["after the outage"] = trained_on(in_an_outage(is_down=False), run_dir=None)[-20 * steps_left :]
     for rank in range(2):
         own = {name: torch.tensor(each).view(-1, 10)[rank::2].flatten().tolist() for name, each in expected.items()}
         assert torch.load(f"rank-{rank}.pt") == own

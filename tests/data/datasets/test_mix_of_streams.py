@@ -91,6 +91,7 @@ def test_laps_go_on_across_epochs_also_of_unshuffled_streams_and_indexed_sources
     assert list(unshuffled) == list(range(37))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [each for each in METHODS if each != "forkserver"])
 def test_workers_change_no_batch(method):
     tensors = Stream([(0, 20), (20, 37)], as_tensors, transform=jittered)
@@ -179,6 +180,7 @@ def test_validation_scores_the_same_examples_each_time():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_a_dataloader_gives_each_example_once(workers):
     examples = flat(DataLoader(streams({"web": 1, "code": 0}, size=300), 10, num_workers=workers))
     assert sorted(of_source(examples, "web")) == list(range(300))
@@ -234,7 +236,7 @@ def test_check_and_profile_read_a_mix(kind):
         rows = Arrays(inputs, (inputs.sum(1) > 0).long())
         other = Stream([range(100)], lambda shard: map(rows.__getitem__, shard)) if kind == "streams" else rows
         trainer = trainer_for(noisy_model(), torch.nn.CrossEntropyLoss(), lr=0.1)
-        return treadle.Job(trainer, Loader(Mix({"a": rows, "b": other}, {"a": 1, "b": 2}, 10**12), 16), steps=50)
+        return treadle.Job(trainer, Loader(Mix({"a": rows, "b": other}, {"a": 1, "b": 2}, 2000), 16), steps=50)
 
     assert treadle.check(job(), seconds=600).findings == []
     assert "Loader alone, 0 workers" in str(treadle.profile(job(), seconds=0.2))
