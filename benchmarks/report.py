@@ -26,7 +26,7 @@ class Clock:
         self.seconds = []
 
     def on_step(self, trainer, record):
-        time.sleep(0.05)  # for the last save to end
+        time.sleep(0.04)  # for the last save to end
         self.began = time.perf_counter()
 
     def on_evaluate(self, trainer, record):
@@ -42,8 +42,8 @@ def step(model, batch):
 
 
 def classes(width, **how):
-    data = Arrays(torch.randn(2560, width), torch.randint(10_000, (2560,)))
-    return nn.Linear(width, 10_000), treadle.Loader(data, 256), how or {"loss_fn": nn.CrossEntropyLoss()}
+    data = Arrays(torch.randn(1280, width), torch.randint(10_000, (1280,)))
+    return nn.Linear(width, 10_000), treadle.Loader(data, 128), how or {"loss_fn": nn.CrossEntropyLoss()}
 
 
 def images():
@@ -56,7 +56,7 @@ def images():
 
 def tokens():
     model = nn.Sequential(nn.Embedding(2000, 128), nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 2000))
-    data = Arrays(*torch.randint(2000, (2, 128, 32)))
+    data = Arrays(*torch.randint(2000, (2, 128, 16)))
     return model, treadle.Loader(data, 8), {"loss_fn": lambda p, t: F.cross_entropy(p.flatten(0, 1), t.flatten())}
 
 
@@ -82,8 +82,8 @@ JOBS = {
 def validation_seconds(model, valid, how, run_dir):
     clock, optimizer = Clock(), torch.optim.SGD(model.parameters(), lr=0.01)
     trainer = treadle.Trainer(model, optimizer, **how, callbacks=[clock], device="cpu", progress=False)
-    trainer.fit([next(iter(valid))], valid, epochs=3, best=treadle.Best("rising", "max"), run_dir=run_dir)
-    return min(clock.seconds)
+    trainer.fit([next(iter(valid))], valid, epochs=6, best=treadle.Best("rising", "max"), run_dir=run_dir)
+    return min(clock.seconds)  # the others may have had to ask the system for memory
 
 
 def long_run(folder):

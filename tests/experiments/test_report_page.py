@@ -209,7 +209,7 @@ def test_the_page_shows_the_worst_examples_from_a_copy_of_the_runs_files():
     for name in three_runs():
         shutil.copytree(name, f"copy/{name}", ignore=shutil.ignore_patterns("*.pt", "*.html"))
         assert page_of(f"copy/{name}") == Path(name, "report.html").read_text("utf-8")
-    assert re.search(r"w: (\d+), kind: &lt;i&gt;\d</pre>\s*<dl><dt>label</dt><dd>\1.5<", page_of("table"))
+    assert re.search(r"w: (\d+), kind: &lt;i&gt;\d</pre>\s*<dl><div><dt>label</dt><dd>\1.5<", page_of("table"))
     assert text_of(page_of("text")).count(ODD) == 10
     page, worst = page_of("image"), json.loads(Path("image/run.json").read_bytes())["analysis"]["worst"]
     shown = re.findall(r'example (\d+)</figcaption>\s*<img src=".*?,(.*?)".*?<dd>(.*?)</dd>', page, re.DOTALL)

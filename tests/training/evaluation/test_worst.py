@@ -157,6 +157,12 @@ def test_tokens_are_shifted_as_the_loss_shifts_them_and_decoded_without_their_pa
         assert [each["input"], each["target"], each["predicted"]] == expected
 
 
+def test_an_input_is_not_cut_to_the_length_of_a_shorter_target():
+    batch = torch.tensor([[1, 2, 3, 4, 5]]), torch.tensor([[8, 7, -100, -100, -100]])
+    [each] = analysis_of(nn.Embedding(9, 9), [batch], step=step_with(lambda p, t: F.cross_entropy(p[0], t[0])))["worst"]
+    assert (each["input"], each["target"]) == ("1 2 3 4 5", "8 7")
+
+
 @on_purpose("uncounted-padding")
 def test_a_line_is_shown_as_text_and_bytes_are_decoded():
     lines = [f"line {k} é" + "x" * 500 * (k == 0) for k in range(10)]

@@ -38,7 +38,7 @@ def errors_of(run: StoredRun) -> dict[str, Any]:
 def _worst(example: dict[str, Any], measure: str, classes: list[str], pictures: dict[str, bytes]) -> Worst:
     facts = [(title, _name(example[key], classes)) for key, title in _LABELS.items() if key in example]
     loss = example.get("loss")
-    facts.append((measure, f"{loss:.4g}" if type(loss) is float else "not finite"))
+    facts.append((measure, f"{loss:.5g}" if type(loss) is float else "not finite"))
     index = None if example.get("index") is None else f"example {as_text(example['index'])}"
     caption = ": ".join(filter(None, [index, as_text(example.get("file"))]))
     png = pictures.get(as_text(example.get("picture")))

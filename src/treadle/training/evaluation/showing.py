@@ -137,10 +137,11 @@ def _unscaled(feature: np.float32, mean: float, std: float) -> str:
 
 
 def _without_padding(tokens: Tensor, target: Tensor | None) -> Tensor:
-    """The tokens up to the last whose target counts, if each has a target."""
+    """The tokens up to the last whose target counts, if each has a target and only padding follows the next."""
     if target is None or target.shape != tokens.shape or target.is_floating_point():
         return tokens
-    return tokens[: int((target >= 0).nonzero().max()) + 1]
+    end = int((target >= 0).nonzero().max()) + 1
+    return tokens[:end] if (tokens[end + 1 :] == tokens[-1]).all() else tokens
 
 
 def _numbers(tensor: Tensor) -> str:
