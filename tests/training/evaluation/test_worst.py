@@ -269,3 +269,10 @@ def test_a_normalised_picture_is_stretched_to_be_seen(shape):
     analysis_of(model, [(x, torch.ones(1, 1))], nn.MSELoss())
     pixels = np.array(Image.open("run/media/00000000-@worst-1.png"))
     assert (pixels.shape[:2], pixels.flat[0], pixels.sum()) == ((4, 5), 255, 255)
+
+
+def test_a_fork_has_its_parents_name_and_the_pictures_of_a_best_model_from_before_it():
+    photos().fit(run_dir="parent")
+    photos().fit(run_dir="fork", start_from=treadle.Fork("parent", 9))
+    page = Path("fork/report.html").read_text("utf-8")
+    assert (page.count("<img"), "parent at step 9." in page) == (10, True)
