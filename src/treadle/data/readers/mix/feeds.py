@@ -69,6 +69,7 @@ class StreamFeed:
         self._ahead = ahead  # how many calls of `take` to read ahead for
         self._run: list[Item | None] = []  # the rest of it. None is of a shard that is gone
         self._run_end = Cursor()
+        self._turn = 0  # the lane that gives the present run, or the next
         self._begin(*self._place_in(state))
 
     def take(self, count: int) -> list[Item]:
@@ -104,7 +105,7 @@ class StreamFeed:
 
     def _begin(self, position: StreamPosition, turn: int) -> None:
         self._position = position
-        self._turn: int = turn
+        self._turn = turn
         self._to_ask = itertools.islice(itertools.cycle(range(len(position.cursors))), turn, None)
         self._asked: collections.deque[tuple[int, Reply]] = collections.deque()
         self._open_lanes: set[int] = set()  # those that their worker already has
