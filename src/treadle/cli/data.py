@@ -12,17 +12,24 @@ from treadle.data import ImageFolder, pack
 from treadle.recipes import new
 from treadle.training.recipe import load_function
 
-_TABLE_FLAGS = ("exclude", "categorical", "numeric", "fill", "delimiter", "decimal", "encoding", "header")
-_FLAGS_BY_SOURCE = {"images": ("labels", "columns"), "table": ("target", *_TABLE_FLAGS), "text": ("field", "encoding")}
+_TABLE_FLAGS = ("exclude", "categorical", "numeric", "fill", "delimiter", "decimal", "encoding", "header", "sheet")
+_FLAGS_BY_SOURCE = {
+    "images": ("labels", "columns", "pretrained"),
+    "table": ("target", *_TABLE_FLAGS),
+    "text": ("field", "encoding"),
+}
 
 
 def describe_new(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, nargs="?", default=Path("recipe.py"), help="default: recipe.py")
     data = parser.add_mutually_exclusive_group()
     data.add_argument("--images", type=Path, metavar="DIR", help="a folder with a folder of images for each class")
-    data.add_argument("--table", type=Path, metavar="FILE", help="a CSV, TSV or Parquet file")
+    data.add_argument("--table", type=Path, metavar="FILE", help="a CSV, TSV, Excel, Parquet or JSON Lines file")
     data.add_argument("--text", type=Path, metavar="FILE", help="lines of text or JSON, for a language model")
-    _describe_labels(parser.add_argument_group("with --images"))
+    images = parser.add_argument_group("with --images")
+    _describe_labels(images)
+    text = f"fine-tune a pretrained network, by its name in timm (default: {new.BACKBONE})"
+    images.add_argument("--pretrained", nargs="?", const=new.BACKBONE, metavar="NAME", help=text)
     table = parser.add_argument_group("with --table")
     table.add_argument("--target", metavar="COLUMN", help="the column to predict")
     for name, text in {"exclude": "to leave out", "categorical": "of categories", "numeric": "of numbers"}.items():
@@ -31,6 +38,7 @@ def describe_new(parser: argparse.ArgumentParser) -> None:
     for name in ("delimiter", "decimal", "encoding"):
         table.add_argument(f"--{name}", help="default: detected from the file")
     table.add_argument("--header", nargs="+", metavar="ROW|NAME", help="the row with the columns' names, or the names")
+    table.add_argument("--sheet", metavar="NAME", help="of a workbook (default: the one that has the target)")
     parser.add_argument_group("with --text").add_argument("--field", help="the key of the text in JSON (default: text)")
 
 
@@ -46,7 +54,7 @@ def run_new(options: argparse.Namespace) -> None:
         options.header = int(options.header[0])
     path = new.free_path(options.path)
     if options.images:
-        text = new.for_images(options.images, options.labels, options.columns)
+        text = new.for_images(options.images, options.labels, options.columns, options.pretrained)
     elif options.table:
         text = new.for_table(options.table, options.target, {name: getattr(options, name) for name in _TABLE_FLAGS})
     elif options.text:
@@ -56,6 +64,8 @@ def run_new(options: argparse.Namespace) -> None:
     new.write(path, text)
     advice = "" if given & set(_FLAGS_BY_SOURCE) else "; put your data and model in the places marked TODO"
     print(f"Wrote {path}. It trains as it is{advice}.\n  treadle train {shlex.quote(str(path))}")
+    if options.images and not options.pretrained:
+        print("A pretrained network usually does much better on few images. For one, add --pretrained to treadle new.")
 
 
 def describe_pack(parser: argparse.ArgumentParser) -> None:

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from treadle import recipes
-from treadle.cli import data, experiments
+from treadle.cli import after, data, experiments
 from treadle.cli.diagnose import TOOLS, diagnose
 from treadle.cli.train import train
 from treadle.core.errors import TreadleError, TreadleWarning
 from treadle.core.ranks import rank
 from treadle.core.version import __version__
-from treadle.training.recipe import Build, load_recipe
+from treadle.training.recipe import Build, build_of
 
 _format_warning = warnings.formatwarning
 
@@ -42,6 +42,7 @@ def _run(arguments: list[str]) -> int:
     parser.add_argument("--version", action="version", version=f"treadle {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="command")
     _describe_recipe(commands, "train", "train a recipe, or continue its run", "[--run-dir DIR]")
+    after.describe(commands)
     for name, tool in TOOLS.items():
         _describe_recipe(commands, name, tool.help, "[--json]")
     _describe_recipe(commands, "compare", "train settings on several seeds, and compare them", "--vary SETTING=A,B")
@@ -66,6 +67,8 @@ def _run(arguments: list[str]) -> int:
         return diagnose(TOOLS[name], load, flags, command)
     if options.command == "demo":
         return train(recipes.demo, flags, "demo", "treadle demo", arguments)
+    if options.command in after.COMMANDS:
+        return after.run(options)
     if options.command == "new":
         data.run_new(options)
     elif options.command == "pack":
@@ -87,7 +90,7 @@ def _describe_recipe(commands: Any, name: str, text: str, flags: str) -> None:
 
 
 def _recipe(path: Path) -> Build:
-    return recipes.demo() if path == Path("demo") and not path.is_file() else load_recipe(path)
+    return build_of(recipes.load(path))
 
 
 def _format_briefly(message: Warning | str, *rest: Any, **more: Any) -> str:

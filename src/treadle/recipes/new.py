@@ -1,26 +1,46 @@
 """Writing a recipe for `treadle new`. The user's data is read first, so that any error in it shows at once."""
 
+import importlib.util
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from treadle.core.errors import ConfigError, DataError
+from treadle.core.errors import ConfigError, DataError, missing_extra, note
 from treadle.data import ImageFolder, Lines, Table, split
+from treadle.data.datasets.tables.table import identifiers_in
+
+BACKBONE = "resnet18.a1_in1k"  # the one in pretrained.py
+
+_OF_THE_FILE = ("delimiter", "decimal", "encoding", "header")  # a table's options that new files are read with too
 
 
-def for_images(folder: Path, labels: Path | None, columns: list[str] | None) -> str:
+def for_images(folder: Path, labels: Path | None, columns: list[str] | None, backbone: str | None) -> str:
     options: dict[str, Any] = {"labels": labels and labels.as_posix(), "columns": columns and tuple(columns)}
     images = ImageFolder(folder, size=8, **options)
     if len(images.classes) < 2:
         raise DataError(f"{folder} has only the class {images.classes[0]!r}. Give the folder that has one for each.")
     split(images, stratify=True)[0][0]  # fails now if the recipe could not split the images, or decode one
-    return from_template(
-        "images", {'"images")': _literal(folder) + ")", "size=size)": f"size=size{_keywords(options)})"}
-    )
+    replacements = {'"images")': _literal(folder) + ")"}
+    if backbone is None:
+        return from_template("images", replacements | {"size=size)": f"size=size{_keywords(options)})"})
+    _download(backbone)
+    replacements |= {f'"{BACKBONE}"': _literal(backbone), "size, data)": f"size, data{_keywords(options)})"}
+    return from_template("pretrained", replacements)
+
+
+def _download(backbone: str) -> None:
+    if importlib.util.find_spec("timm") is None:
+        raise missing_extra("timm", "pretrained")
+    from treadle.recipes.pretrained import download
+
+    download(backbone)
 
 
 def for_table(path: Path, target: str, options: dict[str, Any]) -> str:
+    for identifier in identifiers_in(path, target, **options):
+        note(f"{identifier.problem} The recipe leaves it out. To keep it, name it in --numeric or --categorical.")
+        options = options | {"exclude": [*(options["exclude"] or ()), identifier.column]}
     table = Table(path, target, **{name: value for name, value in options.items() if value is not None})
     split(table, stratify=table.classes is not None)
     # The recipe states the target's kind, so that new data cannot turn classification into regression.
@@ -29,6 +49,7 @@ def for_table(path: Path, target: str, options: dict[str, Any]) -> str:
     replacements = {
         '"table.csv"': _literal(path),
         '"target", standardize=True': f"{_literal(target)}, standardize=True{_keywords(options)}",
+        'exclude="target"': f"exclude={_literal(target)}{_keywords({name: options[name] for name in _OF_THE_FILE})}",
     }
     return from_template("table_amount" if table.classes is None else "table_classes", replacements)
 

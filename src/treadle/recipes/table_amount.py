@@ -1,6 +1,7 @@
 """A small network for regression on a table's columns. Train it with `treadle train <this file>`."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,16 +15,26 @@ def build(
 ) -> treadle.Job:
     """Each argument here is a flag, such as --lr 1e-3, and is recorded with the run."""
     table = Table(data, "target", standardize=True)
-    # Means and categories are fitted on the training rows. To predict later: Table("new.csv", like=run_dir)
+    # Means and categories are fitted on the training rows, and kept with the run.
     train_set, valid_set = split(table, 0.2)
-    features, targets = train_set.arrays
 
-    model = nn.Sequential(nn.Linear(features.shape[1], hidden), nn.ReLU(), nn.Linear(hidden, 1), InUnitsOf(targets))
+    model = network(train_set, hidden, targets=train_set.arrays[1])
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
     trainer = treadle.Trainer(model, optimizer, nn.MSELoss(), metrics={"mae": treadle.metrics.MAE()})
     train = treadle.Loader(train_set, batch_size, shuffle=True)
     valid = treadle.Loader(valid_set, 1024)
     return treadle.Job(trainer, train, valid, epochs=epochs)
+
+
+def for_prediction(input: Path, run_dir: str, hidden: int, **settings: Any) -> tuple[nn.Module, Any]:
+    """For `treadle predict <this file> new.csv --out predictions.csv`. Treadle loads the run's weights."""
+    table = Table(input, like=run_dir, exclude="target")
+    return network(table, hidden, targets=torch.zeros(1, 1)), treadle.Loader(table, 1024)
+
+
+def network(table: Table, hidden: int, targets: torch.Tensor) -> nn.Module:
+    inputs = len(table.feature_names)
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, 1), InUnitsOf(targets))
 
 
 class InUnitsOf(nn.Module):

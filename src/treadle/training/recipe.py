@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from treadle.core import seeds
@@ -17,15 +18,27 @@ Build = Callable[..., Job]
 
 def load_recipe(path: Path) -> Build:
     """Run a recipe's file, and return its `build`."""
+    return build_of(run_recipe(path))
+
+
+def run_recipe(path: Path) -> ModuleType:
     if not path.is_file():
         raise ConfigError(f"there is no recipe at {path}. Check the path, or write one with: treadle new")
-    return load_function(path, "build", "a treadle.Job; see: treadle new")
+    return _run_file(path)
+
+
+def build_of(recipe: ModuleType) -> Build:
+    return _function_of(recipe, "build", "a treadle.Job; see: treadle new")
 
 
 def load_function(path: Path, function: str, returning: str) -> Callable[..., Any]:
     """Run a user's file, and return one of its functions."""
     if not path.is_file():
         raise ConfigError(f"there is no file at {path}. Check the path.")
+    return _function_of(_run_file(path), function, returning)
+
+
+def _run_file(path: Path) -> ModuleType:
     # Under its own name and with its folder on the path, it can import its neighbours, and workers that
     # are spawned can import it.
     taken = path.stem in sys.modules or path.stem in sys.stdlib_module_names or "." in path.stem
@@ -37,9 +50,13 @@ def load_function(path: Path, function: str, returning: str) -> Callable[..., An
     sys.path.insert(len(sys.path) if taken else 0, folder)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    return module
+
+
+def _function_of(module: ModuleType, function: str, returning: str) -> Callable[..., Any]:
     found: Callable[..., Any] | None = getattr(module, function, None)
     if not callable(found):
-        raise ConfigError(f"{path} has no function {function}. Add one that returns {returning}")
+        raise ConfigError(f"{module.__file__} has no function {function}. Add one that returns {returning}")
     return found
 
 

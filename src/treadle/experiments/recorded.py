@@ -1,0 +1,54 @@
+"""A run as its record describes it, for building its job or its model again."""
+
+import functools
+from typing import Any
+
+from treadle.core import seeds
+from treadle.core.errors import ConfigError
+from treadle.data.encoding import Encoding, stored_encoding
+from treadle.experiments.settings import restored_settings
+from treadle.runs.location import location_of
+from treadle.runs.stored import read_run
+from treadle.training.job import Job
+from treadle.training.recipe import Build, build_job
+
+
+class RecordedRun:
+    """A run of the recipe whose function is `build`. Nothing in the run's files is ever executed.
+
+    Attributes:
+        run_dir: Its folder or URL.
+        settings: The arguments that `build` had.
+    """
+
+    def __init__(self, build: Build, run_dir: Any) -> None:
+        location = location_of(run_dir)
+        self.run_dir, self.directory, self._build = str(location), location.to_read(), build
+        file = self.directory.file("run.json")
+        stored = read_run(file.parent) if file else None
+        if stored is None or "seed" not in stored.record:
+            raise ConfigError(
+                f"{self.run_dir} has no readable run.json, which holds its settings. "
+                "Running its training command again writes that anew."
+            )
+        self.stored = stored
+        self.settings = restored_settings(build, stored.section("config"), self.run_dir)
+        self._seed, self._deterministic = stored.record["seed"], bool(stored.record.get("deterministic"))
+
+    @functools.cached_property
+    def encoding(self) -> Encoding | None:
+        return stored_encoding(self.run_dir)
+
+    @functools.cached_property
+    def loss_name(self) -> str | None:
+        """The class of the run's loss, if that is one of torch's and the run still has a checkpoint."""
+        checkpoint = self.directory.latest() if self.directory.steps() else None
+        return checkpoint["experiment"].get("loss.class") if checkpoint else None
+
+    def seed(self) -> None:
+        """Seed the generators and choose the kernels, as the run did."""
+        seeds.seed(self._seed, deterministic=self._deterministic)
+
+    def job(self) -> Job:
+        """The run's job, as it was before its first step."""
+        return build_job(self._build, self.settings, self._seed, deterministic=self._deterministic)
