@@ -6,13 +6,14 @@ import inspect
 import io
 import itertools
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from treadle.core.errors import CheckpointError, ConfigError, DataError, warn
+from treadle.core.errors import CheckpointError, ConfigError, DataError, note, warn
 from treadle.data import ImageFolder, Table
 from treadle.data.datasets.tables.table import file_rows, rows_left_out
 from treadle.data.encoding import check_agreement
@@ -27,6 +28,7 @@ from treadle.training.functions import predict
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?")
+_BETWEEN_NOTES = 15.0  # seconds
 
 
 class Inputs(NamedTuple):
@@ -44,8 +46,11 @@ def write_predictions(run: RecordedRun, for_prediction: Callable[..., Any], sour
     model, loader = _model_and_loader(run, for_prediction, source)
     check_agreement(run.encoding, source_for(loader, "loader").encoding, "for_prediction's loader", labels=False)
     meaning = meaning_of(run)
-    kept, skipped = _predict(_Reduced(load_weights(model, run.run_dir), meaning), loader)
-    inputs = _inputs_of(getattr(loader, "dataset", None), len(kept) + len(skipped))
+    dataset = getattr(loader, "dataset", None)
+    reduced = _Reduced(load_weights(model, run.run_dir), meaning)
+    reduced.register_forward_hook(_ShowProgress(length_of(dataset)))
+    kept, skipped = _predict(reduced, loader)
+    inputs = _inputs_of(dataset, len(kept) + len(skipped))
     header = [inputs.column, *meaning.header(kept)]
     _write_csv(out, header, _rows(inputs, meaning.cells(kept), skipped))
     return len(kept)
@@ -60,6 +65,20 @@ class _Reduced(nn.Module):
 
     def forward(self, inputs: Any) -> Tensor:
         return self._meaning.reduce(as_rows(self.model(inputs)))
+
+
+class _ShowProgress:
+    """A forward hook that says now and then how many examples are done."""
+
+    def __init__(self, total: int | None) -> None:
+        self._of_total = f" of {total:,}" if total else ""
+        self._done, self._due = 0, time.monotonic() + _BETWEEN_NOTES
+
+    def __call__(self, model: nn.Module, inputs: Any, outputs: Tensor) -> None:
+        self._done += len(outputs)
+        if time.monotonic() >= self._due:
+            note(f"Predicted {self._done:,}{self._of_total}.")
+            self._due = time.monotonic() + _BETWEEN_NOTES
 
 
 def _prepare_output(out: Path, in_use: Iterable[Any]) -> None:
