@@ -130,7 +130,7 @@ def test_smoke_trains_validates_and_resumes_on_the_real_schedule_and_leaves_noth
     assert steps == ["step 1 at 0.009", "step 2 at 0.008", "step 3 at 0.007", "step 4 at 0.006"]
     assert (printed.count("built"), "published" in printed) == (2, False)
     assert "trained to step 2, validated, saved, and resumed to step 4" in printed
-    assert [path for path in Path().rglob("*") if path.is_file() and path.suffix != ".pyc"] == [Path("recipe.py")]
+    assert list(files_in(".")) == [Path("recipe.py")]
 
 
 @pytest.mark.parametrize(

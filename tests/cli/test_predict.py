@@ -137,9 +137,7 @@ def test_a_mistake_is_explained_and_no_file_changes(arguments, change, message, 
     before = files_in(".")
     assert run(f"predict recipe.py {arguments}") == 1
     assert message in capsys.readouterr().err
-    assert {path: content for path, content in files_in(".").items() if path.suffix != ".pyc"} == {
-        path: content for path, content in before.items() if path.suffix != ".pyc"
-    }
+    assert files_in(".") == before
 
 
 def write_sales(path="t.csv"):

@@ -39,15 +39,15 @@ def test_it_starts_from_the_backbone_with_its_preprocessing_and_a_lower_rate():
     assert run("new --images photos --pretrained") == 0
     job, original = load_recipe(Path("recipe.py"))(), timm.create_model("resnet18.a1_in1k", pretrained=True)
     model = job.trainer.model.eval()
-    assert_equal(model[-1].layer4.state_dict(), original.layer4.state_dict())
+    assert_equal(model[-2].layer4.state_dict(), original.layer4.state_dict())
 
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(original))
     images, labels = next(iter(job.valid))
     expected = transform(Image.new("RGB", (40, 30), ["blue", "red"][labels[0]]))
-    torch.testing.assert_close(model[:-1](images)[0], expected)
+    torch.testing.assert_close(model[:-2](images)[0], expected)
 
     head, body = job.trainer.optimizer.param_groups
-    assert [tuple(each.shape) for each in head["params"]] == [(2, 512), (2,)]
+    assert [tuple(each.shape) for each in head["params"]] == [(512,), (512,), (2, 512), (2,)]
     assert (len(body["params"]), body["lr"] < head["lr"]) == (len(list(original.parameters())) - 2, True)
 
 

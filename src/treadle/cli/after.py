@@ -67,7 +67,7 @@ def _predict(options: argparse.Namespace) -> None:
         raise ConfigError(f"{options.recipe} has no function for_prediction. Add one like this:\n{_FOR_PREDICTION}")
     recorded = _recorded_run(recipe, options)
     count = write_predictions(recorded, function, options.input.expanduser(), options.out.expanduser())
-    safe_print(f"Wrote {options.out}: {count:,} {'prediction' if count == 1 else 'predictions'} by {recorded.run_dir}.")
+    safe_print(f"Wrote {options.out}: {count:,} {'prediction' if count == 1 else 'predictions'} by {recorded.name}.")
 
 
 def _load(path: Path) -> Any:

@@ -37,7 +37,7 @@ def stored_encoding(run_dir: str | os.PathLike[str]) -> Encoding | None:
     if not isinstance(found, dict) or "format" not in found:
         raise DataError(f"{file} is not an encoding that Treadle wrote. Continuing the run writes it again.")
     if found["format"] != FORMAT:
-        raise DataError(f"{run_dir} has an encoding of format {found['format']}. Upgrade Treadle to read it.")
+        raise DataError(f"{file} has an encoding of format {found['format']}. Upgrade Treadle to read it.")
     return found
 
 

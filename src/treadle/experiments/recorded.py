@@ -7,7 +7,7 @@ from treadle.core import seeds
 from treadle.core.errors import ConfigError
 from treadle.data.encoding import Encoding, stored_encoding
 from treadle.experiments.settings import restored_settings
-from treadle.runs.location import location_of
+from treadle.runs.location import StoreLocation, location_of
 from treadle.runs.stored import read_run
 from treadle.training.job import Job
 from treadle.training.recipe import Build, build_job
@@ -17,22 +17,24 @@ class RecordedRun:
     """A run of the recipe whose function is `build`. Nothing in the run's files is ever executed.
 
     Attributes:
-        run_dir: Its folder or URL.
+        run_dir: Its folder or URL, to open it by.
+        name: The same for messages, without any password.
         settings: The arguments that `build` had.
     """
 
     def __init__(self, build: Build, run_dir: Any) -> None:
         location = location_of(run_dir)
-        self.run_dir, self.directory, self._build = str(location), location.to_read(), build
+        self.name, self.directory, self._build = str(location), location.to_read(), build
+        self.run_dir = str(run_dir) if isinstance(location, StoreLocation) else self.name
         file = self.directory.file("run.json")
         stored = read_run(file.parent) if file else None
         if stored is None or "seed" not in stored.record:
             raise ConfigError(
-                f"{self.run_dir} has no readable run.json, which holds its settings. "
+                f"{self.name} has no readable run.json, which holds its settings. "
                 "Running its training command again writes that anew."
             )
         self.stored = stored
-        self.settings = restored_settings(build, stored.section("config"), self.run_dir)
+        self.settings = restored_settings(build, stored.section("config"), self.name)
         self._seed, self._deterministic = stored.record["seed"], bool(stored.record.get("deterministic"))
 
     @functools.cached_property

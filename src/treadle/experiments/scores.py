@@ -43,7 +43,7 @@ def score(run: RecordedRun) -> Scores:
     for prefix, loader in sets.items():
         scores |= {f"{prefix}_{name}": value for name, value in job.trainer.evaluate(loader).items()}
     _compare_with_record(run, job, scores)
-    return Scores(run.run_dir, scores)
+    return Scores(run.name, scores)
 
 
 def _by_prefix(kind: str, data: Any) -> dict[str, Iterable[Any]]:
@@ -56,7 +56,7 @@ def _check_encodings(run: RecordedRun, job: Job, sets: Mapping[str, Iterable[Any
     """Refuse data whose classes or features are not numbered as the weights expect."""
     if run.encoding is not None and source_for(job.train, "train").encoding not in (None, run.encoding):
         raise ConfigError(
-            f"the recipe's training data has other classes, columns or statistics than {run.run_dir} was trained on, "
+            f"the recipe's training data has other classes, columns or statistics than {run.name} was trained on, "
             "so its weights do not fit it. Put back the data that the run had, or train a new run."
         )
     for name, loader in sets.items():
