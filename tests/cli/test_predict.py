@@ -12,6 +12,7 @@ from PIL import Image
 import treadle
 from tests.helpers import files_in, on_purpose
 from treadle.cli.main import main
+from treadle.training.recipe import load_recipe
 
 pytestmark = on_purpose("data-wait")
 
@@ -83,6 +84,14 @@ def test_a_classifier_gives_its_label_and_that_labels_probability(parts, labels)
     header, *rows = predictions("new.csv")
     assert header == ["row", "label", "probability"]
     assert rows == [list(row) for row in zip("234", labels.split(), ["0.75", "0.9", "0.8"], strict=True)]
+
+
+def test_a_run_at_a_url_predicts_as_a_local_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    train_by_hand()
+    url = f"memory://{tmp_path.name}/run"
+    load_recipe(Path("recipe.py"))().fit(run_dir=url)
+    assert predictions("new.csv", f"--run-dir {url}") == predictions("new.csv")
 
 
 def test_one_output_of_unknown_meaning_is_refused_with_a_line_that_works(capsys):
