@@ -85,6 +85,8 @@ def test_eval_scores_the_test_sets_in_place_of_validation(capsys):
 
 def test_eval_warns_if_the_split_is_no_longer_the_runs():
     write()
+    assert run("train recipe.py --lr 0.01 --validate-batches 1 --run-dir partly") == 0
+    assert run("eval recipe.py --run-dir partly") == 0  # which scores all batches, and has nothing to warn of
     assert run("train recipe.py --lr 0.01") == 0
     Path("recipe.py").write_text(Path("recipe.py").read_text().replace("0.25", "0.5"))
     with pytest.warns(treadle.TreadleWarning, match="other-score"):
@@ -127,7 +129,7 @@ def test_smoke_trains_validates_and_resumes_on_the_real_schedule_and_leaves_noth
     assert run("train recipe.py --smoke --lr 0.01") == 0
     printed = capsys.readouterr().out
     steps = [line for line in printed.splitlines() if line.startswith("step")]
-    assert steps == ["step 1 at 0.009", "step 2 at 0.008", "step 3 at 0.007", "step 4 at 0.006"]
+    assert steps == ["step 1 at 0.01", "step 2 at 0.009", "step 3 at 0.008", "step 4 at 0.007"]
     assert (printed.count("built"), "published" in printed) == (2, False)
     assert "trained to step 2, validated, saved, and resumed to step 4" in printed
     assert list(files_in(".")) == [Path("recipe.py")]

@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle.cli.flags import Load, flag, parse
 from treadle.cli.launch import launch
+from treadle.cli.smoke import smoke
 from treadle.core.errors import ConfigError, whole_number
 from treadle.core.ranks import ranks
 from treadle.runs.fork import Fork
@@ -30,17 +31,21 @@ def train(load: Load, arguments: list[str], name: str, command: str, argv: list[
         flag("run_dir", str | None, None, "DIR", f"Where the run is kept: a folder or a URL. (default: runs/{name})"),
         flag("accept_changes", tuple[str, ...], (), "NAME [NAME ...]", "Continue a run despite these changes."),
         flag("ranks", int, 1, "N", "Train in so many processes, one for each accelerator. (default: 1)"),
+        flag("smoke", bool, False, None, "Try a few steps, a validation, a save and a resume, and keep nothing."),
     ]
     parsed = parse(load, [*own, *_OF_FIT, *_OF_FORK], arguments, command)
     options = {each.name: parsed.own[each.name] for each in _OF_FIT if parsed.own.get(each.name) is not None}
     if fork := _fork(parsed.own):
         options["start_from"] = fork
-    if (wanted := whole_number("--ranks", parsed.values["ranks"])) > 1 and ranks() == 1:
-        return launch(wanted, argv)
-    job = parsed.job()
-    options["run_dir"] = parsed.values["run_dir"] or job.options.get("run_dir") or Path("runs", name)
     if parsed.values["accept_changes"]:
         options["accept_changes"] = parsed.values["accept_changes"]
+    if (wanted := whole_number("--ranks", parsed.values["ranks"])) > 1 and ranks() == 1:
+        return launch(wanted, argv)
+    if parsed.own.get("smoke"):
+        smoke(parsed.job, options)
+        return 0
+    job = parsed.job()
+    options["run_dir"] = parsed.values["run_dir"] or job.options.get("run_dir") or Path("runs", name)
     job.fit(**options)
     return 0
 

@@ -42,10 +42,15 @@ class RecordedRun:
         return stored_encoding(self.run_dir)
 
     @functools.cached_property
-    def loss_name(self) -> str | None:
-        """The class of the run's loss, if that is one of torch's and the run still has a checkpoint."""
+    def signature(self) -> dict[str, Any]:
+        """What the newest checkpoint says of the experiment. It is empty if the run has only its best weights left."""
         checkpoint = self.directory.latest() if self.directory.steps() else None
-        return checkpoint["experiment"].get("loss.class") if checkpoint else None
+        return dict(checkpoint["experiment"]) if checkpoint else {}
+
+    @property
+    def loss_name(self) -> str | None:
+        """The class of the run's loss, if that is one of torch's."""
+        return self.signature.get("loss.class")
 
     def seed(self) -> None:
         """Seed the generators and choose the kernels, as the run did."""

@@ -42,7 +42,7 @@ def score(run: RecordedRun) -> Scores:
     scores: dict[str, float] = {}
     for prefix, loader in sets.items():
         scores |= {f"{prefix}_{name}": value for name, value in job.trainer.evaluate(loader).items()}
-    _compare_with_record(run, job, scores)
+    _compare_with_record(run, scores)
     return Scores(run.name, scores)
 
 
@@ -72,15 +72,15 @@ def _load_loss_weights(run: RecordedRun, job: Job) -> None:
         load_bare_state(loss, saved.get("loss_fn", {}))
 
 
-def _compare_with_record(run: RecordedRun, job: Job, scores: Mapping[str, float]) -> None:
+def _compare_with_record(run: RecordedRun, scores: Mapping[str, float]) -> None:
     """Warn if the weights do not score what the run recorded for them."""
-    if run.stored.record["status"] == "running" or job.options.get("validate_batches") or run.directory.file(FINAL):
-        return  # the record may be of other weights, or of fewer batches
     name, recorded = run.stored.best.get("monitor"), run.stored.best.get("score", math.nan)
-    if name in scores and not math.isclose(scores[name], recorded, rel_tol=_ROUNDING, abs_tol=1e-6):
+    if name not in scores or math.isclose(scores[name], recorded, rel_tol=_ROUNDING, abs_tol=1e-6):
+        return
+    may_be_of_other_weights = run.stored.record["status"] == "running" or run.directory.file(FINAL)
+    if not (may_be_of_other_weights or "valid.validate_batches" in run.signature):
         warn(
             "other-score",
-            f"{name} is {scores[name]:.6g}, and the run recorded {recorded:.6g} for these weights. Unless it had "
-            "validate_batches, the recipe, the data or its split has changed since, and examples that the run trained "
-            "on may be among those scored.",
+            f"{name} is {scores[name]:.6g}, and the run recorded {recorded:.6g} for these weights. If the data or its "
+            "split has changed since, examples that the run trained on may be among those scored. Undo the change.",
         )
