@@ -85,7 +85,7 @@ def _default_run_dir(build: Build, usual: Path) -> Any:
     setting = inspect.signature(build).parameters.get("run_dir")
     if setting is not None and setting.default not in (None, setting.empty):
         return setting.default
-    if usual.exists() and "run_dir" not in inspect.getsource(build):
+    if usual.exists() and inspect.isfunction(build) and "run_dir" not in inspect.getsource(build):
         return usual
     try:
         own = build_job(build, restored_settings(build, {}, str(usual)), seed=0).options.get("run_dir")
