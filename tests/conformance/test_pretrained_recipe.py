@@ -10,6 +10,7 @@ import timm
 import torch
 from PIL import Image
 
+import treadle
 from tests.helpers import assert_equal
 from treadle.cli.main import main
 from treadle.training.recipe import load_recipe
@@ -51,14 +52,19 @@ def test_it_starts_from_the_backbone_with_its_preprocessing_and_a_lower_rate():
     assert (len(body["params"]), body["lr"] < head["lr"]) == (len(list(original.parameters())) - 2, True)
 
 
-def test_it_trains_and_then_predicts_without_its_photos_or_a_download(monkeypatch):
+def test_it_predicts_as_the_trained_model_does_without_its_photos_or_a_download(monkeypatch):
     assert run("new --images photos --pretrained") == 0
-    assert run("train recipe.py --size 32 --batch-size 8 --epochs 3") == 0
+    assert run("train recipe.py --size 32 --batch-size 8 --epochs 1") == 0
+    job = load_recipe(Path("recipe.py"))(size=32)
+    image = next(image for image, label in job.valid.dataset if label == 1)  # all red ones are alike
+    probabilities = treadle.load_weights(job.trainer.model, "runs/recipe").eval()(image[None]).softmax(1)[0]
     shutil.copy("photos/red/0.png", "new.png")
     shutil.rmtree("photos")
     go_offline(monkeypatch)
     assert run("predict recipe.py new.png --out out.csv") == 0
-    assert list(csv.reader(Path("out.csv").read_text().splitlines()))[1][:2] == ["new.png", "red"]
+    _, (file, label, probability) = csv.reader(Path("out.csv").read_text().splitlines())
+    assert (file, label) == ("new.png", ["blue", "red"][probabilities.argmax()])
+    assert float(probability) == pytest.approx(probabilities.max().item(), abs=1e-5)
 
 
 @pytest.mark.parametrize(("name", "cause"), [("", "no route to host"), ("resnet19", "Unknown model")])

@@ -65,7 +65,7 @@ def run_new(options: argparse.Namespace) -> None:
     advice = "" if given & set(_FLAGS_BY_SOURCE) else "; put your data and model in the places marked TODO"
     print(f"Wrote {path}. It trains as it is{advice}.\n  treadle train {shlex.quote(str(path))}")
     if options.images and not options.pretrained:
-        print("A pretrained network usually does much better on few images. For one, add --pretrained to treadle new.")
+        print("A pretrained network usually does better on few images. For one, add --pretrained to treadle new.")
 
 
 def describe_pack(parser: argparse.ArgumentParser) -> None:
