@@ -82,9 +82,8 @@ def images():
     # Without workers, whose number would follow the length of the job.
     Path("photos.py").write_text(Path("photos.py").read_text().replace('num_workers="auto"', "num_workers=0"))
     _, few, many = (peak_memory(f"predict photos.py {name} --out out.csv") for name in ("few", "few", "many"))
-    each = (many - few) * 2**20 / (9 * IMAGES)
     print(f"{IMAGES:,} images: {few:.0f} MiB at most. {10 * IMAGES:,} images: {many:.0f} MiB")
-    print(f"  {each:,.0f} bytes more an image, where its pixels take {3 * SIDE**2:,}")
+    print(f"  {many - few:.0f} MiB more, where the further images' pixels take {9 * IMAGES * 3 * SIDE**2 / 2**20:.0f}")
 
 
 if __name__ == "__main__":

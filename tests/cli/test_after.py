@@ -59,9 +59,9 @@ def result_of(command, capsys):
     return json.loads(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("trainer", ["", "ema=0.5"])
-def test_eval_rebuilds_the_run_and_gives_its_best_scores(trainer, capsys):
-    write(trainer)
+@pytest.mark.parametrize(("trainer", "job"), [("", ""), ("ema=0.5", "save_sharded=True")])
+def test_eval_rebuilds_the_run_and_gives_its_best_scores(trainer, job, capsys):
+    write(trainer, job=job)
     assert run("train recipe.py --name b.txt --sizes 3 4 --seed 7 --deterministic") == 0
     treadle.seed(0)
     before, best = files_in("runs"), min(log_of("runs/recipe"), key=lambda line: line["valid_loss"])

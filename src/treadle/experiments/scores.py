@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.core.errors import ConfigError, warn
+from treadle.core.modules import bare_state
 from treadle.data.encoding import check_agreement
 from treadle.data.sources.factory import source_for
 from treadle.diagnose.report import Report, columns
@@ -13,6 +14,7 @@ from treadle.experiments.recorded import RecordedRun
 from treadle.experiments.weights import load_weights
 from treadle.runs.checkpoint import read_checkpoint
 from treadle.runs.directory import FINAL
+from treadle.runs.shards.reading import read_tensors
 from treadle.training.job import Job
 from treadle.training.step.weights import load_bare_state
 from treadle.training.trainer import engine_of
@@ -66,10 +68,13 @@ def _check_encodings(run: RecordedRun, job: Job, sets: Mapping[str, Iterable[Any
 def _load_loss_weights(run: RecordedRun, job: Job) -> None:
     """A loss that learns, as ArcFace does, is saved beside the model."""
     loss = engine_of(job.trainer).state.modules.get("loss_fn")
-    if loss is not None and loss.state_dict():
-        best = run.directory.file("best.pt")
-        saved = (read_checkpoint(best) if best else run.directory.latest()) or {}
-        load_bare_state(loss, saved.get("loss_fn", {}))
+    if loss is None or not (live := bare_state(loss)):
+        return
+    best = run.directory.file("best.pt")
+    saved = (read_checkpoint(best) if best else run.directory.latest()) or {}
+    weights = ((saved.get("best") or {}).get("best") or saved).get("loss_fn", {})
+    read_tensors(weights, live)
+    load_bare_state(loss, live | weights)  # frozen ones may have been left out
 
 
 def _compare_with_record(run: RecordedRun, scores: Mapping[str, float]) -> None:
