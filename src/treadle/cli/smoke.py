@@ -51,7 +51,7 @@ def _rehearse(job: Job, folder: str, options: Mapping[str, Any]) -> _StopSoon:
     """The job keeps its own length, which its schedule may depend on. Its trackers and `on_end` are left out."""
     engine, observer = engine_of(job.trainer), _StopSoon()
     engine.observe(observer, lambda forward: forward)
-    short = {"validate_every": _STEPS, "validate_batches": _BATCHES, "log_every": 1, "time_limit": None}
+    short: dict[str, Any] = {"validate_every": _STEPS, "validate_batches": _BATCHES, "log_every": 1, "time_limit": None}
     if (job.options | dict(options)).get("start_from") is not None:  # to a fork, fewer batches are a change of `valid`
         accepted = options.get("accept_changes") or job.options.get("accept_changes", ())
         short["accept_changes"] = ["valid", *([accepted] if isinstance(accepted, str) else accepted)]

@@ -79,7 +79,7 @@ def _load_loss_weights(run: RecordedRun, job: Job) -> None:
 
 def _compare_with_record(run: RecordedRun, scores: Mapping[str, float]) -> None:
     """Warn if the weights do not score what the run recorded for them."""
-    name, recorded = run.stored.best.get("monitor"), run.stored.best.get("score", math.nan)
+    name, recorded = run.stored.best.get("monitor", ""), run.stored.best.get("score", math.nan)
     if name not in scores or math.isclose(scores[name], recorded, rel_tol=_ROUNDING, abs_tol=1e-6):
         return
     may_be_of_other_weights = run.stored.record["status"] == "running" or run.directory.file(FINAL)
