@@ -83,6 +83,7 @@ def test_eval_scores_the_test_sets_in_place_of_validation(capsys):
     assert (scores["test_near_mae"], scores["test_far_mae"]) == pytest.approx((10 - output, 100 - output))
 
 
+@pytest.mark.slow
 def test_eval_warns_if_the_split_is_no_longer_the_runs():
     write()
     assert run("train recipe.py --lr 0.01 --validate-batches 1 --run-dir partly") == 0
@@ -121,6 +122,16 @@ def test_explain_finds_the_example_with_the_runs_settings_and_seed(capsys):
     assert result_of(f"explain recipe.py --run-dir runs/recipe --step {found['step']}", capsys) == found
 
 
+@pytest.mark.slow
+def test_explain_fails_only_if_its_replay_differs(capsys):
+    write(job="log_every=1")
+    assert run("train recipe.py --lr 0.01 --validate-batches 1 --keep-every 100") == 0
+    assert result_of("explain recipe.py", capsys)["step"] is None
+    assert result_of("explain recipe.py --step 3", capsys)["reproduced"]
+    Path("recipe.py").write_text(Path("recipe.py").read_text().replace(".square()", ".abs()"))
+    assert run("explain recipe.py --step 3") == 1
+
+
 def test_smoke_trains_validates_and_resumes_on_the_real_schedule_and_leaves_nothing(monkeypatch, capsys):
     schedule = "treadle.per_step(torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_iters=10))"
     write(f"callbacks=[Notes()], scheduler={schedule}", "[*valid][:2] + [None]", 'run_dir="own"')
@@ -149,6 +160,7 @@ def test_smoke_fails_on_what_would_fail_at_a_validation_or_a_resume(parts, messa
     assert (message in printed.err, "passed" in printed.out) == (True, False)
 
 
+@pytest.mark.slow
 def test_smoke_tries_a_fork_and_leaves_its_parent_alone(capsys):
     write()
     assert run("train recipe.py --run-dir parent") == 0

@@ -86,6 +86,7 @@ def test_a_classifier_gives_its_label_and_that_labels_probability(parts, labels)
     assert rows == [list(row) for row in zip("234", labels.split(), ["0.75", "0.9", "0.8"], strict=True)]
 
 
+@pytest.mark.slow
 def test_a_run_at_a_url_predicts_as_a_local_one(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     train_by_hand()
@@ -171,6 +172,7 @@ def test_a_new_recipe_for_classes_needs_only_its_run_and_lines_up_with_the_file(
     assert predictions("new.csv")[1:] == [["3", *south[1:]], ["4", "", ""], ["5", *north[1:]]]
 
 
+@pytest.mark.slow
 def test_a_new_recipe_for_an_amount_predicts_in_its_units():
     write_sales()
     assert run("new --table t.csv --target price --exclude kind --numeric price") == 0
@@ -193,6 +195,7 @@ def test_a_new_recipe_leaves_out_counters_and_identifiers_and_reports_dates(caps
     assert 'exclude=["Unnamed: 0", "user"]' in Path("recipe.py").read_text()
 
 
+@pytest.mark.slow
 def test_the_blank_recipe_predicts_too():
     assert (run("new"), run("train recipe.py --epochs 2 --lr 0.03")) == (0, 0)
     Path("new.csv").write_text("a,b\n0.1,0.0\n3.5,-3.0\n")

@@ -63,7 +63,7 @@ def restored(value, annotation=None, default=None):
         (tuple[Path, int], (Path("a"), 2)),
         (list[Path] | None, [Path("a")]),
         (Sequence[Kind], [Kind.SMALL]),
-        (set[int], {1, 10, 2}),
+        (set[int], {1, 20, 3}),
         (dict[int, Path], {3: Path("a")}),
         (Size, Size(Path("a"), 3)),
         (Adam | Sgd, Sgd(0.9)),

@@ -8,7 +8,6 @@ from torch.utils.data import DataLoader
 import treadle
 from tests.helpers import Augmented, assert_equal, next_draws, noisy_model, trainer_for
 from treadle.data import Arrays, ByLength
-from treadle.training.functions import predict
 
 INPUTS = torch.arange(10.0).view(10, 1)
 
@@ -26,7 +25,7 @@ def test_every_example_gets_its_output_in_dataset_order(loader):
     model = nn.Sequential(nn.Linear(1, 1), nn.Dropout(0.5))
     nn.init.constant_(model[0].weight, 2)
     nn.init.constant_(model[0].bias, 1)
-    outputs = predict(model, loader())
+    outputs = treadle.predict(model, loader())
     assert (outputs.tolist(), outputs.requires_grad, model.training) == ((2 * INPUTS + 1).tolist(), False, True)
 
 
@@ -36,7 +35,7 @@ def test_it_draws_what_the_trainer_draws_and_leaves_the_generators_alone():
     treadle.seed(0)
     draws = next_draws()
     treadle.seed(0)
-    assert_equal(predict(model, loader), expected)
+    assert_equal(treadle.predict(model, loader), expected)
     assert next_draws() == draws
 
 
@@ -50,4 +49,4 @@ def test_it_draws_what_the_trainer_draws_and_leaves_the_generators_alone():
 )
 def test_wrong_arguments_are_explained(model, loader, message):
     with pytest.raises(treadle.TreadleError, match=message):
-        predict(model, loader)
+        treadle.predict(model, loader)

@@ -14,7 +14,7 @@ from treadle.core import seeds
 from treadle.core.errors import ConfigError, TreadleError
 from treadle.core.ranks import rank
 from treadle.experiments.predictions import write_predictions
-from treadle.experiments.recorded import RecordedRun
+from treadle.experiments.recipe_run import RecipeRun
 from treadle.experiments.scores import score
 from treadle.experiments.settings import restored_settings
 from treadle.runs.progress import safe_print
@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> int:
             result = treadle.explain(recorded.job(), recorded.run_dir, options.step)
     if rank() == 0:
         safe_print(json.dumps(result.as_dict(), indent=2) if options.json else str(result))
-    return int(options.command == "explain" and not result.reproduced)
+    return int(options.command == "explain" and result.step is not None and not result.reproduced)
 
 
 def _predict(options: argparse.Namespace) -> None:
@@ -75,9 +75,9 @@ def _load(path: Path) -> Any:
     return recipes.load(path)
 
 
-def _recorded_run(recipe: Any, options: argparse.Namespace) -> RecordedRun:
+def _recorded_run(recipe: Any, options: argparse.Namespace) -> RecipeRun:
     build = build_of(recipe)
-    return RecordedRun(build, options.run_dir or _default_run_dir(build, Path("runs", options.recipe.stem)))
+    return RecipeRun(build, options.run_dir or _default_run_dir(build, Path("runs", options.recipe.stem)))
 
 
 def _default_run_dir(build: Build, usual: Path) -> Any:

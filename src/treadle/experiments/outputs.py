@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from treadle.core.errors import ConfigError
-from treadle.experiments.recorded import RecordedRun
+from treadle.experiments.recipe_run import RecipeRun
 
 Cells = Sequence[str] | None  # of one example. None if its output is not finite
 
@@ -25,7 +25,7 @@ class Meaning(Protocol):
     def cells(self, kept: Tensor) -> Iterator[Cells]: ...
 
 
-def meaning_of(run: RecordedRun) -> Meaning:
+def meaning_of(run: RecipeRun) -> Meaning:
     encoding = run.encoding or {}
     if "classes" in encoding:
         return Classes(run, encoding["classes"])
@@ -37,7 +37,7 @@ def meaning_of(run: RecordedRun) -> Meaning:
 class Classes:
     """A score for each class: logits, log-probabilities or probabilities. Without `names`, a label is a number."""
 
-    def __init__(self, run: RecordedRun, names: list[str] | None) -> None:
+    def __init__(self, run: RecipeRun, names: list[str] | None) -> None:
         self._run, self._names = run, names
 
     def reduce(self, outputs: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from treadle.data.protocol import length_of
 from treadle.data.sources.clone import arguments_of, clone_loader, is_indexed
 from treadle.data.sources.factory import source_for
 from treadle.experiments.outputs import Cells, Meaning, as_rows, meaning_of
-from treadle.experiments.recorded import RecordedRun
+from treadle.experiments.recipe_run import RecipeRun
 from treadle.experiments.weights import load_weights
 from treadle.runs.files import replacing
 from treadle.training.functions import predict
@@ -39,7 +39,7 @@ class Inputs(NamedTuple):
     blank_rows: Sequence[int] = ()  # among the examples of a table
 
 
-def write_predictions(run: RecordedRun, for_prediction: Callable[..., Any], source: Path, out: Path) -> int:
+def write_predictions(run: RecipeRun, for_prediction: Callable[..., Any], source: Path, out: Path) -> int:
     """Predict for the file or folder `source` with a recipe's `for_prediction`. Returns the number of predictions."""
     _prepare_output(out, [source, *run.settings.values()])
     run.seed()
@@ -94,7 +94,7 @@ def _prepare_output(out: Path, in_use: Iterable[Any]) -> None:
         raise _cannot_write(out, error) from None
 
 
-def _model_and_loader(run: RecordedRun, function: Callable[..., Any], source: Path) -> tuple[nn.Module, Any]:
+def _model_and_loader(run: RecipeRun, function: Callable[..., Any], source: Path) -> tuple[nn.Module, Any]:
     """Call `for_prediction` with the settings that it takes."""
     signature = inspect.signature(function)
     takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())

@@ -10,7 +10,7 @@ from treadle.core.modules import bare_state
 from treadle.data.encoding import check_agreement
 from treadle.data.sources.factory import source_for
 from treadle.diagnose.report import Report, columns
-from treadle.experiments.recorded import RecordedRun
+from treadle.experiments.recipe_run import RecipeRun
 from treadle.experiments.weights import load_weights
 from treadle.runs.checkpoint import read_checkpoint
 from treadle.runs.directory import FINAL
@@ -33,7 +33,7 @@ class Scores(Report):
         return "\n".join([self.run_dir, *columns([name, f"{value:.6g}"] for name, value in self.scores.items())])
 
 
-def score(run: RecordedRun) -> Scores:
+def score(run: RecipeRun) -> Scores:
     job = run.job()
     sets = _by_prefix("test", job.test) or _by_prefix("valid", job.valid)
     if not sets:
@@ -54,7 +54,7 @@ def _by_prefix(kind: str, data: Any) -> dict[str, Iterable[Any]]:
     return {} if data is None else {kind: data}
 
 
-def _check_encodings(run: RecordedRun, job: Job, sets: Mapping[str, Iterable[Any]]) -> None:
+def _check_encodings(run: RecipeRun, job: Job, sets: Mapping[str, Iterable[Any]]) -> None:
     """Refuse data whose classes or features are not numbered as the weights expect."""
     if run.encoding is not None and source_for(job.train, "train").encoding not in (None, run.encoding):
         raise ConfigError(
@@ -65,7 +65,7 @@ def _check_encodings(run: RecordedRun, job: Job, sets: Mapping[str, Iterable[Any
         check_agreement(run.encoding, source_for(loader, name).encoding, name)
 
 
-def _load_loss_weights(run: RecordedRun, job: Job) -> None:
+def _load_loss_weights(run: RecipeRun, job: Job) -> None:
     """A loss that learns, as ArcFace does, is saved beside the model."""
     loss = engine_of(job.trainer).state.modules.get("loss_fn")
     if loss is None or not (live := bare_state(loss)):
@@ -77,7 +77,7 @@ def _load_loss_weights(run: RecordedRun, job: Job) -> None:
     load_bare_state(loss, live | weights)  # frozen ones may have been left out
 
 
-def _compare_with_record(run: RecordedRun, scores: Mapping[str, float]) -> None:
+def _compare_with_record(run: RecipeRun, scores: Mapping[str, float]) -> None:
     """Warn if the weights do not score what the run recorded for them."""
     name, recorded = run.stored.best.get("monitor", ""), run.stored.best.get("score", math.nan)
     if name not in scores or math.isclose(scores[name], recorded, rel_tol=_ROUNDING, abs_tol=1e-6):

@@ -13,7 +13,7 @@ from treadle.training.job import Job
 from treadle.training.recipe import Build, build_job
 
 
-class RecordedRun:
+class RecipeRun:
     """A run of the recipe whose function is `build`. Nothing in the run's files is ever executed.
 
     Attributes:
