@@ -12,6 +12,11 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start, whose threads would spin against each other
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _cache_in_a_scratch_folder(tmp_path_factory):
+    os.environ["TREADLE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

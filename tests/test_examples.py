@@ -138,7 +138,10 @@ def small_stand_in(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["loading", "workers", "streams", "datasets", "tables", "packs", "check", "results"])
+@pytest.mark.parametrize(
+    "page",
+    ["loading", "workers", "streams", "mixtures", "datasets", "tables", "packs", "check", "results", "predicting"],
+)
 def test_a_pages_code_runs_as_a_script(page):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"))
     Path("page.py").write_text("\n".join(blocks))

@@ -20,7 +20,7 @@ def encoding_of(dataset: Any) -> Encoding | None:
     found = [encoding for part in walk(dataset) if (encoding := _own_encoding(part)) is not None]
     found.sort(key=lambda encoding: -len(encoding.get("classes", ())))
     for other in found[1:]:
-        check_agreement(found[0], other, "a part of the ConcatDataset", "another")
+        check_agreement(found[0], other, "a part of the dataset", "another")
     return found[0] if found else None
 
 

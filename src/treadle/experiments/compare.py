@@ -18,6 +18,7 @@ from treadle.experiments.comparison import Compared, Result, compared
 from treadle.runs.columns import is_result
 from treadle.runs.experiment import plain
 from treadle.runs.files import replacing
+from treadle.runs.location import local_path
 from treadle.runs.progress import safe_print
 from treadle.runs.stored import StoredRun, as_text, read_run
 from treadle.training.recipe import Build, settings_of
@@ -52,7 +53,7 @@ def compare(
     one_of("mode", mode, (None, "min", "max"))
     chosen = range(whole_number("seeds", seeds)) if isinstance(seeds, int) else dict.fromkeys(map(checked_seed, seeds))
     base = recipe_of(build, settings, 0, deterministic, "compare")
-    folder = Path(run_dir).expanduser()
+    folder = local_path(run_dir, "the run_dir of a comparison")
     combinations = _combinations(build, vary, base.settings)
     # Seed by seed, so that a comparison that is interrupted has complete pairs.
     planned = {

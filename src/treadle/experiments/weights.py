@@ -16,7 +16,7 @@ from treadle.distributed.sharding import tied_key_of
 from treadle.runs.checkpoint import DamagedFile, read_checkpoint
 from treadle.runs.directory import FINAL
 from treadle.runs.files import replacing
-from treadle.runs.location import RunLocation, location_of
+from treadle.runs.location import RunLocation, local_path, location_of
 from treadle.runs.shards.reading import read_tensors
 from treadle.training.checkpointing.frozen import frozen_mismatch
 from treadle.training.step.weights import load_bare_state, match_pruning
@@ -59,8 +59,9 @@ def export(run_dir: str | os.PathLike[str], path: str | os.PathLike[str] | None 
         from safetensors.torch import save
     except ImportError:
         raise missing_extra("safetensors", "export") from None
-    weights, left_out, kind, step = _read_weights(location_of(run_dir), which, live={})
-    target = Path(run_dir, "model.safetensors").expanduser() if path is None else Path(path).expanduser()
+    location = location_of(run_dir)
+    target = location.output("model.safetensors") if path is None else local_path(path, "the exported file")
+    weights, left_out, kind, step = _read_weights(location, which, live={})
     if target.suffix != ".safetensors":
         raise ConfigError(f"{target} must end in .safetensors.")
     if others := [name for name, value in weights.items() if not isinstance(value, Tensor)]:

@@ -36,6 +36,10 @@ class RunDirectory:
         self._damaged: list[Path] = []
         self._log: MetricsLog | None = None
 
+    def __str__(self) -> str:
+        """The run's name in messages."""
+        return str(self.path)
+
     @contextlib.contextmanager
     def owned(self) -> Iterator[None]:
         """Lock the directory against other processes. The operating system releases the lock if this one dies."""
@@ -81,8 +85,8 @@ class RunDirectory:
             return state
         if problems or self.saved_step is not None:
             raise CheckpointError(
-                f"{self.path} holds a run but no checkpoint to continue from: "
-                f"{'; '.join(problems) or f'{self._folder} is missing or empty'}. Restore one from a backup, "
+                f"{self} holds a run but no checkpoint to continue from: "
+                f"{'; '.join(problems) or f'{self}/checkpoints is missing or empty'}. Restore one from a backup, "
                 "or start over in another run_dir."
             )
         self._refuse_foreign_files()
@@ -94,7 +98,7 @@ class RunDirectory:
             nearest = sorted(sorted(steps, key=lambda each: abs(each - step))[:_MAX_LISTED])
             kept = f"The nearest are of steps {', '.join(map(str, nearest))}" if steps else "It has none yet"
             raise CheckpointError(
-                f"{self.path} has no checkpoint of step {step}. {kept}. To keep more, pass keep_every= to fit."
+                f"{self} has no checkpoint of step {step}. {kept}. To keep more, pass keep_every= to fit."
             )
         return self._read(step)
 
@@ -219,7 +223,7 @@ class RunDirectory:
         found = [name for name in names if (self.path / name).exists()]
         if found and not self.record:
             raise ConfigError(
-                f"run_dir {self.path} holds no Treadle run, but has {' and '.join(found)}, which a new run "
+                f"run_dir {self} holds no Treadle run, but has {' and '.join(found)}, which a new run "
                 "would overwrite. Choose another run_dir, or move the files."
             )
 

@@ -566,6 +566,18 @@ def test_the_commands_take_a_url(capsys, monkeypatch):
     assert sorted(os.listdir()) == ["cache", "report.html", "w.safetensors"]
 
 
+def test_an_export_from_a_url_goes_to_the_working_directory_and_a_comparison_refuses_a_url():
+    fit(2)
+    assert treadle.export("fake://me:hunter2@host/runs/a") == Path("model.safetensors")
+    with pytest.raises(treadle.ConfigError, match="the exported file must be on this machine"):
+        treadle.export(URL, f"{URL}/model.safetensors")
+    with pytest.raises(treadle.CheckpointError, match=f"^{URL} has no checkpoint of step 1"):
+        weight(1)
+    with pytest.raises(treadle.ConfigError, match="the run_dir of a comparison must be on this machine"):
+        treadle.compare(lambda lr=0.1: noisy_job(lr=lr), {"lr": [0.1, 0.2]}, run_dir=URL)
+    assert sorted(os.listdir()) == ["cache", "model.safetensors"]
+
+
 def test_a_run_that_is_training_is_listed_as_running_until_it_has_been_silent_for_long(monkeypatch):
     def look():
         wait_for_step(2)
