@@ -90,6 +90,19 @@ class ShardedIterableSource(BatchSource):
                 raise DataError(self.inner.why_empty())
         return window, ended
 
+    def bookmark(self) -> Callable[[], None]:
+        """Unlike `state_dict`, this needs no exchange among the ranks, so it can be made before every step."""
+        if not (self._is_presharded and self._is_open):
+            return super().bookmark()
+        inner, place = self.inner.bookmark(), (self._local_taken, self._local_ended, self._common)
+
+        def go_back() -> None:
+            inner()
+            self._local_taken, self._local_ended, self._common = place
+            self._is_open, self._has_local_position = False, True
+
+        return go_back
+
     def epoch(self, seed: int, *, pin: bool = False) -> Batches:
         generators = generators_of(self.data, *self.inner.samplers)
         return self._whole_epoch(seed, pin, self.communicator.world_size, generators)

@@ -133,6 +133,16 @@ class BatchSource:
         window, ended = self.take(1)
         return len(window), ended
 
+    def bookmark(self) -> Callable[[], None]:
+        """A function that closes the source, and puts its state back to what it is now."""
+        state = self.state_dict()
+
+        def go_back() -> None:
+            self.close()
+            self.load_state_dict(state)
+
+        return go_back
+
     def epoch(self, seed: int, *, pin: bool = False) -> Batches:
         """All batches of epoch 0, the same each time, for evaluation."""
         return self._whole_epoch(seed, pin, 1, self._generators)

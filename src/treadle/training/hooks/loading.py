@@ -43,8 +43,7 @@ class GuardedWindows(WindowSource):
         except Exception as error:
             failed = self._communicator.ranks_that_failed_to_load(error, is_loading=self._is_loading)
             if failed and self._puts_back:
-                self.source.close()
-                self.source.load_state_dict(self._before)
+                self._put_back()
                 broadcast_parameters(self._run.state.parameters().values(), self._communicator, source=failed[0])
             if failed:
                 self._on_failure(self._stays_whole)
@@ -52,7 +51,7 @@ class GuardedWindows(WindowSource):
 
     def read(self, position: RunPosition) -> Window:
         if self._puts_back:
-            self._before = self.source.state_dict()
+            self._put_back = self.source.bookmark()
         self._is_loading = True
         read = functools.partial(super().read, position)
         window = self._requests.unless_stuck(read) if self._stays_whole else read()
