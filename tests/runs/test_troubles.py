@@ -52,7 +52,15 @@ def test_a_load_error_saves_the_last_whole_step(results, scenario, case, step):
         assert_equal(result["resumed"], result["reference"])
 
 
-SIGNALLED = {"stock workers": 2, "starting": 4, "hung worker": 2, "hung rank": 2, "validation": 4, "own state": 0}
+SIGNALLED = {
+    "stock workers": 2,
+    "starting": 4,
+    "hung worker": 2,
+    "hung rank": 2,
+    "validation": 4,
+    "hung validation": 4,
+    "own state": 0,
+}
 
 
 @pytest.mark.parametrize(

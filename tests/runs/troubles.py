@@ -216,6 +216,9 @@ def signals():
         "validation": met(
             "valid", lambda: Loader(Augmented(26), 4), step=4, valid=lambda: Loader(Trapped(dying, 2, 5), 2)
         ),
+        "hung validation": met(
+            "hung", lambda: Loader(Augmented(26), 4), step=4, valid=lambda: Loader(Trapped(signal_ranks, 2, 5), 2)
+        ),
         "no directory": met("none", lambda: stock(Trapped(signal_all)), saves=False),
         "own state": met("counting", lambda: Loader(Counting(dying), 4)),
     }

@@ -84,6 +84,7 @@ class Fit:
             self.user_log,
             between_batches=self._while_validating,
             on_failure=lambda: self._saving.save_before_failing(communicator),
+            unless_stuck=self.requests.unless_stuck,
         )
         after_validation = [  # the user's callbacks come last, so that they can add to the log line
             schedulers.after_validation,

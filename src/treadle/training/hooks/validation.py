@@ -56,6 +56,7 @@ class Validator:
     user_log: UserLog
     between_batches: Callable[[], None]  # so that a long validation can show progress, and be interrupted
     on_failure: Callable[[], None]  # called before the error goes on
+    unless_stuck: Callable[[Callable[[], Any]], Any]  # loads a batch, unless that hangs after a signal
 
     def validate(self, record: dict[str, Any], worst: WorstExamples | None) -> tuple[Scores, Scores]:
         """The sets' scores, and the callbacks'. With `record`, the rest of the row, they must have the monitor."""
@@ -91,7 +92,8 @@ class Validator:
             batches = source.epoch(self.seeds.valid[prefix], pin=self.state.device.type == "cuda")
             with contextlib.closing(batches):
                 columns_of = functools.partial(self.columns.of_metric, prefix)
-                first = itertools.islice(batches, self.config.validate_batches)
+                watched = iter(functools.partial(self.unless_stuck, functools.partial(next, batches, None)), None)
+                first = itertools.islice(watched, self.config.validate_batches)
                 of_set = self.evaluator.evaluate(first, self.seeds.run, self.between_batches, worst, columns_of)
             scores |= {prefix + name: value for name, value in of_set.items()}
             worst = None  # the report analyses the first set only
