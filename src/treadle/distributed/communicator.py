@@ -91,6 +91,12 @@ class Communicator:
         """The largest value that any rank gave for each flag, at the last sync."""
         return self._flags
 
+    def connect(self) -> None:
+        """Wait until all ranks have started. Only the first call does anything."""
+        if self.world_size == ranks() > 1:
+            with self._collective():
+                pass
+
     def barrier(self) -> None:
         self.all_gather()
 

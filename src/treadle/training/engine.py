@@ -88,6 +88,7 @@ class Engine:
         """`Trainer.fit`: load the run's checkpoint if it has one, and train."""
         if self.running is not None:
             raise ConfigError("fit is already running on this Trainer. Call it again once it has returned.")
+        self.communicator.connect()  # first: a signal must not be deferred while a rank that it has killed is awaited
         with Signals() as signals, preserved_generators(), self._on_all_ranks():
             run = self._new_run(FitConfig(train, valid, self.communicator, self.callbacks_score, **options))
             checkpointer = checkpointer_for(run)
