@@ -2,6 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from treadle import _startup  # noqa: F401
+
+# isort: split
 from treadle import data, metrics
 from treadle.core.errors import (
     CheckpointError,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle import recipes
+from treadle._startup import end_of_startup
 from treadle.cli import after, data, experiments
 from treadle.cli.diagnose import TOOLS, diagnose
 from treadle.cli.train import train
@@ -25,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     warnings.formatwarning = _format_briefly
     try:
+        end_of_startup()
         return _run(list(sys.argv[1:] if arguments is None else arguments))
     except TreadleError as error:
         kind = next(kind for kind in type(error).__mro__ if kind.__module__ == TreadleError.__module__)  # public class

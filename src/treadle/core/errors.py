@@ -89,7 +89,8 @@ def note(line: str) -> None:
     if (show := _NOTES.get()) is not None:
         show(line)
     elif sys.stderr is not None:
-        print(line, file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # the terminal has closed
+            print(line, file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
