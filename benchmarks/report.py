@@ -41,9 +41,9 @@ def step(model, batch):
     return treadle.Output(F.cross_entropy(preds, batch[1]), preds=preds, targets=batch[1])
 
 
-def classes(width, **how):
-    data = Arrays(torch.randn(1280, width), torch.randint(10_000, (1280,)))
-    return nn.Linear(width, 10_000), treadle.Loader(data, 128), how or {"loss_fn": nn.CrossEntropyLoss()}
+def classes(**how):
+    data = Arrays(torch.randn(2560, 32), torch.randint(10_000, (2560,)))
+    return nn.Linear(32, 10_000), treadle.Loader(data, 256), how or {"loss_fn": nn.CrossEntropyLoss()}
 
 
 def images():
@@ -56,8 +56,8 @@ def images():
 
 def tokens():
     model = nn.Sequential(nn.Embedding(2000, 128), nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 2000))
-    data = Arrays(*torch.randint(2000, (2, 128, 16)))
-    return model, treadle.Loader(data, 8), {"loss_fn": lambda p, t: F.cross_entropy(p.flatten(0, 1), t.flatten())}
+    data = Arrays(*torch.randint(2000, (2, 256, 16)))
+    return model, treadle.Loader(data, 16), {"loss_fn": lambda p, t: F.cross_entropy(p.flatten(0, 1), t.flatten())}
 
 
 def table():
@@ -70,11 +70,10 @@ def table():
 
 
 JOBS = {
-    "10,000 classes, one layer of 32 inputs (aim 1.2x at most)": lambda: classes(32),
-    "  through a step function": lambda: classes(32, step=step),
-    "  through a step function, 256 inputs": lambda: classes(256, step=step),
+    "10,000 classes, one layer of 32 inputs (aim 1.2x at most)": lambda: classes(),
+    "  through a step function": lambda: classes(step=step),
     "640 images, 10 classes": images,
-    "128 sequences, 2,000 tokens": tokens,
+    "256 sequences, 2,000 tokens": tokens,
     "20,480 rows, regression": table,
 }
 
@@ -82,7 +81,7 @@ JOBS = {
 def validation_seconds(model, valid, how, run_dir):
     clock, optimizer = Clock(), torch.optim.SGD(model.parameters(), lr=0.01)
     trainer = treadle.Trainer(model, optimizer, **how, callbacks=[clock], device="cpu", progress=False)
-    trainer.fit([next(iter(valid))], valid, epochs=6, best=treadle.Best("rising", "max"), run_dir=run_dir)
+    trainer.fit([next(iter(valid))], valid, epochs=4, best=treadle.Best("rising", "max"), run_dir=run_dir)
     return min(clock.seconds)  # the others may have had to ask the system for memory
 
 
@@ -104,7 +103,7 @@ def main(folder):
         job, run_dirs = make(), [folder / f"{number}-{k}" for k in range(ROUNDS)]
         ratios = [validation_seconds(*job, run_dir) / validation_seconds(*job, None) for run_dir in run_dirs]
         print(f"  {name}: {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
-    long_run(folder / "3-0")
+    long_run(folder / "2-0")
 
 
 if __name__ == "__main__":

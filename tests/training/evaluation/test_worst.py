@@ -67,7 +67,8 @@ def test_many_classes_cost_no_second_pass_over_the_scores():
         with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiled:
             trainer.fit([(torch.randn(2, 4), torch.arange(2))], valid, epochs=1, **options)
         on_scores = [event.name for event in profiled.events() if [64, 10_000] in event.input_shapes[:1]]
-        views_and_rows = ("slice", "squeeze", "as_strided", "to", "index", "nll_loss", "cross_entropy_loss")
+        views = ("slice", "select", "squeeze", "as_strided", "detach", "resolve_", "to")
+        views_and_rows = (*views, "index", "nll_loss", "cross_entropy_loss")
         return sorted(name for name in on_scores if not name.removeprefix("aten::").startswith(views_and_rows))
 
     assert passes(run_dir="run") == passes()

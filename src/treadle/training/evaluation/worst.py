@@ -6,7 +6,7 @@ The examples are copied from the batches as they pass. Nothing is read or run tw
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ _MOST_DRAWN = 100  # classes, for a confusion matrix
 _MOST_FIELDS = 4  # of an example's inputs
 _MOST_UNREAD, _MOST_UNREAD_BYTES = 64, 2**24  # of the batches whose candidates may wait on an accelerator
 
+T = TypeVar("T", "Example", "_Kept")
 Place = tuple[int, int]  # a batch's number, and a row in it
 
 
@@ -65,13 +66,28 @@ class _Candidates:
     def nbytes(self) -> int:
         return sum(each.nbytes for each in (*self.inputs.values(), *self.pair) if isinstance(each, Tensor))
 
-    def above(self, bar: float) -> Iterator[Example]:
-        if not (losses := [loss for loss in self.losses.tolist() if loss > bar]):  # they are in falling order
+    def above(self, bar: float) -> Iterator["_Kept"]:
+        """Reads the rows whose losses exceed `bar`, which come first."""
+        if not (losses := [loss for loss in self.losses.tolist() if loss > bar]):
             return
-        inputs, pair = map_tensors(Tensor.cpu, (self.inputs, self.pair))
-        for k, (row, loss) in enumerate(zip(self.rows.tolist(), losses, strict=False)):
-            own = {name: each[k].clone() if isinstance(each, Tensor) else each[row] for name, each in inputs.items()}
-            yield Example(loss, (self.place[0], self.place[1] + row), own, *(each[k] for each in pair))
+        own = self if self.losses.is_cpu else map_tensors(Tensor.cpu, self)
+        for k, (loss, row) in enumerate(zip(losses, own.rows.tolist(), strict=False)):
+            yield _Kept(loss, (self.place[0], self.place[1] + row), own, k)
+
+
+class _Kept(NamedTuple):
+    """One of a batch's candidates. Most are soon outdone, so only the last ten are taken out of theirs."""
+
+    loss: float
+    place: Place
+    among: _Candidates
+    number: int
+
+    def example(self) -> Example:
+        k, row = self.number, int(self.among.rows[self.number])
+        inputs = self.among.inputs.items()
+        own = {name: each[k].clone() if isinstance(each, Tensor) else each[row] for name, each in inputs}
+        return Example(self.loss, self.place, own, *(each[k].clone() for each in self.among.pair))
 
 
 class WorstExamples:
@@ -89,7 +105,7 @@ class WorstExamples:
         self._sizes: dict[Place, int] = {}  # of each batch, by the place of its first row
         self._classes: list[tuple[Tensor, Tensor]] = []  # each batch's targets and predictions
         self._unread: list[_Candidates] = []
-        self._worst: list[Example] = []
+        self._worst: list[_Kept] = []
 
     def add(self, batch: Batch, output: Output, count: float) -> None:
         """Take a batch that is on the device, with what `forward` has just made of it."""
@@ -107,7 +123,8 @@ class WorstExamples:
         """All ranks must call this. It is None unless every batch could be measured, and in the same way."""
         self._read()
         classes = [torch.cat(column).cpu() for column in zip(*self._classes, strict=True)]
-        own = _OfRank(self._has_begun, self._has_given_up, self._measure, self._sizes, self._worst, classes)
+        examples = [kept.example() for kept in self._worst]
+        own = _OfRank(self._has_begun, self._has_given_up, self._measure, self._sizes, examples, classes)
         of_ranks = communicator.all_gather_object(own)
         measures = [each.measure for each in of_ranks if each.has_begun]
         if any(each.has_given_up for each in of_ranks) or len(set(map(name_of, measures))) != 1:
@@ -140,29 +157,32 @@ class WorstExamples:
     def _keep_worst(self, batch: Batch, output: Output, losses: Tensor, targets: Tensor | None) -> None:
         if losses.is_cpu and losses.max().item() <= self._bar:  # as for most batches
             return
-        losses = losses.nan_to_num(math.inf, math.inf)
-        rows = losses.argsort(descending=True, stable=True)[:_KEPT]
-        if losses.is_cpu:
-            rows = rows[losses[rows] > self._bar]
+        losses, rows = losses.nan_to_num(math.inf, math.inf).sort(descending=True, stable=True)
+        count = sum(loss > self._bar for loss in losses[:_KEPT].tolist()) if losses.is_cpu else _KEPT
+        losses, rows = losses[:count], rows[:count]
         data = batch.data[0] if isinstance(self.forward, LossForward) else batch.data
         fields = list(_input_fields(data, batch.examples))
         fields = ([field for field in fields if field[1] is not output.targets] or fields)[:_MOST_FIELDS]
         inputs = {name: _rows_of(each, rows) if isinstance(each, Tensor) else each for name, each in fields}
         pair: tuple[Tensor, ...] = ()
         if self._measure is not None and targets is not None:
-            pair = targets[rows], self._measure.predicted(output.preds[rows])
-        self._unread.append(_Candidates((batch.number, batch.first_row), rows, losses[rows], inputs, pair))
-        is_full = len(self._unread) >= _MOST_UNREAD or sum(each.nbytes for each in self._unread) > _MOST_UNREAD_BYTES
-        if losses.is_cpu or is_full:
+            pair = _rows_of(targets, rows), self._measure.predicted(_rows_of(output.preds, rows))
+        self._unread.append(_Candidates((batch.number, batch.first_row), rows, losses, inputs, pair))
+        if losses.is_cpu or self._is_full():
             self._read()
+
+    def _is_full(self) -> bool:
+        return len(self._unread) >= _MOST_UNREAD or sum(each.nbytes for each in self._unread) > _MOST_UNREAD_BYTES
 
     def _read(self) -> None:
         for candidates in self._unread:
-            examples = list(candidates.above(self._bar))
-            if isinstance(self._measure, Classes):  # an example may have no target that counts
-                examples = [each for each in examples if each.target is not None and each.target.max().item() >= 0]
-            self._worst = _worst_of(self._worst + examples)
+            self._worst = _worst_of([*self._worst, *filter(self._counts, candidates.above(self._bar))])
         self._unread.clear()
+
+    def _counts(self, kept: _Kept) -> bool:
+        """False for an example whose targets are all ignored."""
+        may_be_ignored = kept.loss == 0 and isinstance(self._measure, Classes)
+        return not may_be_ignored or bool(kept.among.pair[0][kept.number].max() >= 0)
 
     @property
     def _bar(self) -> float:
@@ -174,7 +194,7 @@ def _rows_of(tensor: Tensor, rows: Tensor) -> Tensor:
     return tensor.detach().index_select(0, rows.to(tensor.device))
 
 
-def _worst_of(examples: list[Example]) -> list[Example]:
+def _worst_of(examples: list[T]) -> list[T]:
     return sorted(examples, key=lambda example: (-example.loss, example.place))[:_KEPT]
 
 
