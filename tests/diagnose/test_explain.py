@@ -331,15 +331,23 @@ def test_a_step_that_changes_its_inputs_in_place_is_made_again_from_the_same_one
     assert explained(lambda: job_of(table, wrong_label, layer=(0, Negate)), STEP).examples == [index_at()]
 
 
-def test_a_nan_is_found_in_a_batch_that_cannot_be_divided():
+@pytest.mark.parametrize("is_loader", [True, False])
+def test_a_batch_with_time_first_is_divided_only_if_it_can_be_collated_again(is_loader):
+    def time_first(examples):
+        x, y = default_collate(examples)
+        return x.T, y
+
+    def step(model, batch):
+        return (model(batch[0].T) - batch[1]).square().mean()
+
     def build():
         treadle.seed(0)
-        batches = [(x, torch.ones(3)) for x, _ in treadle.Loader(rows(spoilt=45), 8)]
-        trainer = trainer_for(nn.Linear(6, 1), step=lambda model, batch: model(batch[0]).square().mean(), lr=0.01)
-        return treadle.Job(trainer, batches, epochs=1)
+        loader = treadle.Loader(rows(spoilt=45), 8, collate_fn=time_first)
+        trainer = trainer_for(nn.Linear(6, 1), step=step, lr=0.01)
+        return treadle.Job(trainer, loader if is_loader else list(loader), epochs=1)
 
     result = explained(build)
-    assert (result.cause, result.examples) == ("non-finite input", [45])
+    assert (result.cause, result.examples) == ("non-finite input", [45] if is_loader else [(5, k) for k in range(8)])
 
 
 def test_a_run_at_a_url_is_explained():

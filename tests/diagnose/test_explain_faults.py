@@ -73,7 +73,10 @@ OF_THE_RATE = {
 }
 
 
-@pytest.mark.parametrize("name", OF_AN_EXAMPLE)
+QUICK = ("table, NaN", "table, extreme input, NaN later", "images, wrong label", "tokens, root")
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in OF_AN_EXAMPLE])
 def test_the_example_at_fault_is_named(name):
     build, cause, layer = OF_AN_EXAMPLE[name]
     result = explained(build, STEP if cause == "wrong label" else None)

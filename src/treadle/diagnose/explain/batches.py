@@ -73,7 +73,7 @@ class Batches:
         number = self._window.batches[position].number
         if self._examples is not None:
             return self._examples[position][row].key
-        if isinstance(self._data, list | tuple):
+        if isinstance(self._data, list | tuple) and self.can_be_divided:
             return sum(map(count_examples, self._data[:number])) + row
         return number, row
 

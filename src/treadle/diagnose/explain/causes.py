@@ -13,7 +13,7 @@ from treadle.diagnose.explain.layers import Origin, origin_in
 from treadle.diagnose.explain.readings import Reading
 from treadle.diagnose.explain.scene import Scene, Seen
 from treadle.diagnose.explain.search import Search
-from treadle.diagnose.explain.values import OddValue, Place, odd_values
+from treadle.diagnose.explain.values import NO_ROW, OddValue, Place, odd_values
 
 
 class Cause(enum.StrEnum):
@@ -123,7 +123,7 @@ class Examination:
 
     def _odd_values_of(self, culprits: list[Place]) -> dict[Place, OddValue | None]:
         if not (culprits and self._odd and self._batches.are_recollated):
-            return {place: self._odd.get(place) for place in culprits}
+            return {place: self._odd.get(place) or self._odd.get((place[0], NO_ROW)) for place in culprits}
         # Rows may have moved, so a culprit's odd value is one that goes when it does.
         calm = [each.window for each in self._scene.calm]
 
@@ -144,7 +144,9 @@ class Examination:
         if not math.isfinite(now.loss):
             return self._scene.was_unsettled or levels.has_diverged(then.reading.loss)
         is_steep = self._reading.is_finite and not self._is_loss_spike and now.norm > levels.norm.limit
-        return now.loss > levels.loss.limit or levels.has_diverged(now.loss) or is_steep
+        has_doubled = now.loss > 2 * then.reading.loss > 0
+        has_risen = has_doubled or now.loss - then.reading.loss > (self._reading.loss - levels.loss.usual) / 4
+        return (now.loss > levels.loss.limit and has_risen) or levels.has_diverged(now.loss) or is_steep
 
     @functools.cached_property
     def _control(self) -> tuple[Seen, Reading] | None:
@@ -153,7 +155,7 @@ class Examination:
         return max(controls, key=lambda pair: _or_infinite(pair[1].loss), default=None)
 
     def _confirmed(self, suspects: list[Place]) -> list[Place]:
-        if not suspects:
+        if not (suspects := [place for place in suspects if place[1] != NO_ROW]):
             return []
         if self._can_leave_out(suspects):
             return self._search.confirmed(suspects)

@@ -12,6 +12,8 @@ from treadle.data.sources.windows import Batch, Window
 
 Place = tuple[int, int]  # of an example: its batch's position in the window, and its row there
 
+NO_ROW = -1  # for a value in a field whose first dimension is not the examples, as when time comes first
+
 _EXTREME = 10  # times the largest magnitude in a usual example
 _EXTREME_IN_COLUMN = 20  # times the width of the middle half of a column
 _TARGET = re.compile(r"^batch\[1\]|label|target|\['y'\]|\.y$")
@@ -33,16 +35,18 @@ def odd_values(window: Window, usual: Sequence[Window]) -> dict[Place, OddValue]
     others = [dict(_fields_of(batch)) for each in usual for batch in each.batches]
     own = [dict(_fields_of(batch)) for batch in window.batches]
     found: list[tuple[Place, OddValue]] = []
-    for position, fields in enumerate(own):
-        for name, rows in fields.items():
-            reference = [each[name] for each in others if name in each]
-            excess = _excess(rows, reference or [each[name] for each in own if name in each], is_sound=bool(reference))
-            worst, columns = excess.max(1)
-            is_vector = dict(leaves_of(window.batches[position].data, "batch"))[name].ndim == 2
+    for position, (batch, fields) in enumerate(zip(window.batches, own, strict=True)):
+        for name, field in fields.items():
+            sound = [each[name] for each in others if name in each]
+            reference = sound or [each[name] for each in own if name in each]
+            rows, *reference = [each.reshape(len(each), -1) for each in (field, *reference)]
+            worst, columns = _excess(rows, reference, is_sound=bool(sound)).max(1)
+            has_rows = len(field) == batch.examples
             for row in (worst > 1).nonzero().flatten().tolist():
                 column = int(columns[row])
+                is_vector = has_rows and field.ndim == 2
                 odd = OddValue(name, column if is_vector else None, float(rows[row, column]), float(worst[row]))
-                found.append(((position, row), odd))
+                found.append(((position, row if has_rows else NO_ROW), odd))
     oddest: dict[Place, OddValue] = {}
     for place, odd in sorted(found, key=lambda pair: -pair[1].excess):
         oddest.setdefault(place, odd)
@@ -50,11 +54,11 @@ def odd_values(window: Window, usual: Sequence[Window]) -> dict[Place, OddValue]
 
 
 def _fields_of(batch: Batch) -> Iterator[tuple[str, Tensor]]:
-    """The floating-point tensors that have a row for each example, as matrices."""
+    """The floating-point tensors of a batch, by the expressions that reach them."""
     for name, leaf in leaves_of(batch.data, "batch"):
         is_dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested
-        if is_dense and leaf.is_floating_point() and leaf.numel() and leaf.shape[:1] == (batch.examples,):
-            yield name, leaf.detach().reshape(batch.examples, -1)
+        if is_dense and leaf.is_floating_point() and leaf.numel() and leaf.ndim:
+            yield name, leaf.detach()
 
 
 def _excess(rows: Tensor, reference: list[Tensor], *, is_sound: bool) -> Tensor:
