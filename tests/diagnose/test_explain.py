@@ -4,6 +4,8 @@ import functools
 import json
 import math
 import random
+import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -38,11 +40,13 @@ from tests.helpers import (
     checkpoints,
     files_in,
     finished,
+    log_of,
     noisy_job,
     on_purpose,
     stop_at,
     trainer_for,
 )
+from treadle.cli.main import main
 from treadle.data import Arrays, ImageFolder, Mix, Stream
 from treadle.runs.logger import Logger
 
@@ -491,3 +495,13 @@ def test_a_fork_that_meets_the_next_fault_is_explained_in_turn(start):
     result = treadle.explain(build(start_from=fork), trained(build(start_from=fork), "second"))
     assert (result.step, result.examples) == (start + 4, [later])
     assert build().fit(run_dir="third", start_from=result.fork)["step"][-1] == start + STEPS - STEP - 4
+
+
+def test_the_printed_commands_work(capsys):
+    Path("recipe.py").write_text(
+        "from tests.diagnose.test_explain import with_nan\ndef build():\n    return with_nan()"
+    )
+    assert main(["train", "recipe.py", "--run-dir", "my run"]) != 0
+    assert main(shlex.split(re.search("treadle (explain recipe.py.*)", capsys.readouterr().err)[1])) == 0
+    assert main(shlex.split(re.search("treadle (train recipe.py.*)", capsys.readouterr().out)[1])) == 0
+    assert log_of("NEW")[-1]["step"] == 20 + STEPS - STEP

@@ -61,7 +61,7 @@ def fashion(convolutional):
     model = network(784, 10)
     if convolutional:
         model = nn.Sequential(nn.Conv2d(1, 8, 4, 4), nn.BatchNorm2d(8), nn.ReLU(), network(8 * 49, 10))
-    return model, nn.CrossEntropyLoss(), x[:3001, None] / 255, y[:3001].long()
+    return model, nn.CrossEntropyLoss(), x[:3002, None] / 255, y[:3002].long()
 
 
 class NextByte(nn.Module):
