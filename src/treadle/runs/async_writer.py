@@ -63,10 +63,14 @@ class AsyncWriter:
         if self.failure is not None:
             self.wait()
 
-    def wait(self) -> None:
-        """Wait until the last save is on disk, and raise its error if it failed."""
+    def join(self) -> None:
+        """Wait until the last save is over."""
         if self._thread is not None:
             self._thread.join()
+
+    def wait(self) -> None:
+        """Wait until the last save is on disk, and raise its error if it failed."""
+        self.join()
         failure, self.failure = self.failure, None
         if failure is not None:
             raise failure

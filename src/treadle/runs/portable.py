@@ -51,7 +51,10 @@ def portable(state: Any, where: str = "", *, move: Callable[[Tensor], Tensor] | 
             "that state_dict give tensors, numbers, strings, None, and plain lists, tuples and dicts of them."
         )
 
-    return convert(state, where)
+    try:
+        return convert(state, where)
+    finally:
+        moved.clear()  # `convert` refers to itself, so the tensors would live until the garbage collector runs
 
 
 def _move_once(move: Callable[[Tensor], Tensor], tensor: Tensor, moved: dict[object, Tensor]) -> Tensor:

@@ -70,8 +70,11 @@ def with_stored_tensors(state: dict[str, Any], path: Path) -> dict[str, Any]:
     if any(chunk["file"] not in shards["files"] for entry in shards["tensors"].values() for chunk in entry["chunks"]):
         raise DamagedFile(f"{path} is damaged: it has a chunk in a file without a checksum")
     tensors = {key: StoredTensor(folder, entry) for key, entry in shards["tensors"].items()}
-    state = map_leaves(lambda leaf: tensors[leaf[REFERENCE]] if _is_reference(leaf) else leaf, state, _is_reference)
-    return state
+
+    def resolve(leaf: Any) -> Any:
+        return tensors[leaf[REFERENCE]] if _is_reference(leaf) else leaf
+
+    return dict(map_leaves(resolve, state, _is_reference))
 
 
 def read_tensors(state: dict[Any, Any], like: Mapping[Any, Any]) -> None:

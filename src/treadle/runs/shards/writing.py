@@ -6,8 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.planner import SavePlan, WriteItem
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from treadle.core import torch_compat
 from treadle.core.batch import leaves_of, map_tensors
@@ -24,7 +29,7 @@ class Shards:
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._keys: dict[Hashable, str] = {}
         self._entries: dict[str, dict[str, Any]] = {}
-        self._items: list[dcp.WriteItem] = []
+        self._items: list[WriteItem] = []
         self.own: dict[str, Tensor] = {}  # this rank's shards, which share the memory of `state`
         for place, tensor in leaves_of(state):
             if _is_in_chunks(tensor) and tied_key_of(tensor) not in self._keys:
@@ -36,19 +41,20 @@ class Shards:
         def refer(tensor: Tensor) -> Any:
             return {REFERENCE: self._keys[tied_key_of(tensor)]} if _is_in_chunks(tensor) else tensor
 
-        state = map_tensors(refer, state)
-        return state
+        return dict(map_tensors(refer, state))
 
     def write(self, copies: dict[str, Tensor], folder: Path, group: Any) -> dict[str, Any]:
-        """Write `copies` of `own`, and return the checkpoint's "shards". All ranks call this, and fail if one does."""
-        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+        """Write and drop `copies` of `own`. Returns the checkpoint's "shards". All ranks fail if one does."""
+        writer, planner = FileSystemWriter(folder, per_thread_copy_ahead=0), _Planner(self._items, copies)
         try:
-            metadata = dcp.save(dict(copies), storage_writer=writer, planner=_Planner(self._items), process_group=group)
-        except dcp.CheckpointException as error:
+            metadata = save({}, storage_writer=writer, planner=planner, process_group=group)
+        except CheckpointException as error:
             rank, (cause, _) = min(error.failures.items())
             raise _failure(folder, rank, cause) from error
         except RuntimeError as error:
             raise CheckpointError(f"cannot write {folder}, as a rank has gone: {error}") from error
+        finally:
+            copies.clear()  # torch keeps the planner until the garbage collector runs
         files = _all_checksums(folder, group)
         tensors = {key: entry | {"chunks": _chunks(metadata, key)} for key, entry in self._entries.items()}
         return {"folder": folder.name, "files": files, "tensors": tensors}
@@ -63,18 +69,18 @@ class Shards:
             self._items += torch_compat.write_items(key, tensor.detach())
 
 
-class _Planner(dcp.DefaultSavePlanner):
+class _Planner(DefaultSavePlanner):
     """Writes plain copies as the shards that they were copied from."""
 
-    def __init__(self, items: list[dcp.WriteItem]) -> None:
+    def __init__(self, items: list[WriteItem], copies: Mapping[str, Tensor]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._items = items
+        self._items, self._copies = items, copies
 
-    def create_local_plan(self) -> dcp.SavePlan:
-        return dcp.SavePlan(self._items)
+    def create_local_plan(self) -> SavePlan:
+        return SavePlan(self._items)
 
-    def resolve_data(self, write_item: dcp.WriteItem) -> Any:
-        return self.state_dict[write_item.index.fqn]
+    def resolve_data(self, write_item: WriteItem) -> Any:
+        return self._copies[write_item.index.fqn]
 
 
 def _is_in_chunks(tensor: Any) -> bool:
@@ -85,7 +91,7 @@ def _is_in_chunks(tensor: Any) -> bool:
 def _chunks(metadata: Any, key: str) -> list[dict[str, Any]]:
     chunks = []
     for chunk in metadata.state_dict_metadata[key].chunks if key in metadata.state_dict_metadata else ():
-        stored = metadata.storage_data[dcp.metadata.MetadataIndex(key, chunk.offsets)]
+        stored = metadata.storage_data[MetadataIndex(key, chunk.offsets)]
         place = {"file": stored.relative_path, "start": stored.offset, "length": stored.length}
         chunks.append({"offsets": list(chunk.offsets), "shape": list(chunk.sizes)} | place)
     return chunks

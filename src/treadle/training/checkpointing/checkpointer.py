@@ -42,6 +42,8 @@ class Checkpointer:
             if run.saves_shards
             else GatheredSaves(run.communicator)
         )
+        if run.saves_shards and run.best is not None:  # the save that follows a new best would wait anyway
+            run.best.before_replacing(self._writer.join)
         self._signature = self._communicator.broadcast(signature_of(run))
         self._environment = environment(run.state.device)
         self._warnings: dict[str, str] = {}

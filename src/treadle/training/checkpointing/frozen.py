@@ -46,7 +46,7 @@ class FrozenWeights:
             # A callback may freeze more in on_start. Without `leaves_out`, this prepares for a later fit with it.
             places = [place for place, p in self._parameters().items() if self._leaves_out or not p.requires_grad]
             live = self._live_weights() if places else {}
-            values = {(root, name): live[root].get(name) for root, name in places}
+            values: dict[_Place, Any] = {(root, name): live[root].get(name) for root, name in places}
             _AS_BUILT[model] = {place: _checksum(value) for place, value in values.items() if _is_plain(value)}
         if self._leaves_out:
             self._checksums = dict(_AS_BUILT[model])

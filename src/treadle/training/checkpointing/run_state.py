@@ -52,7 +52,7 @@ class RunState:
         self.meter = Meter(communicator, next(phase.name for phase in state.phases if phase.every == 1))
         self.logged = LoggedNumbers()
         self.saves_shards = config.save_sharded and any(map(sharded_parts, state.modules.values()))
-        self.best = config.best and BestTracker(config.best, config.monitor, keeps_shards=self.saves_shards)
+        self.best = None if config.best is None else BestTracker(config.best, config.monitor, self.saves_shards)
         self.frozen = FrozenWeights(state, communicator, leaves_out=not config.save_frozen)
         self.guard = NonFiniteGuard(state.modules.values(), state.forward_state)
 

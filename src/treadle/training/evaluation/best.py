@@ -44,14 +44,19 @@ class Best:
 class BestTracker:
     """Follows a column of the history, and keeps the weights that scored best on it: whole, or this rank's shards."""
 
-    def __init__(self, rule: Best, monitor: str, *, keeps_shards: bool = False) -> None:
-        self._keeps_shards = keeps_shards
+    def __init__(self, rule: Best, monitor: str, keeps_shards: bool = False) -> None:
         self.rule = rule
         self.monitor = monitor
         self.mode = rule.mode or "min"
         self.best: dict[str, Any] | None = None  # what best.pt holds
         self._level: float | None = None  # the best score of the rows that count for patience
         self._stale = 0  # how many such rows have come since
+        self._keeps_shards = keeps_shards
+        self._wait: Callable[[], None] = lambda: None
+
+    def before_replacing(self, wait: Callable[[], None]) -> None:
+        """Call `wait` before new weights are copied, so that whatever still uses the old ones can finish."""
+        self._wait = wait
 
     @property
     def out_of_patience(self) -> bool:
@@ -66,6 +71,7 @@ class BestTracker:
             self._stale += 1
         is_best = self._beats(score, None if self.best is None else self.best["score"])
         if is_best:
+            self._wait()
             self.best = None  # frees the old weights first
             about = {"epoch": row["epoch"], "step": row["step"], "monitor": self.monitor, "score": score}
             self.best = (weights() if self._keeps_shards else gathered(weights())) | about | {"mode": self.mode}
