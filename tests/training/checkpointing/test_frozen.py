@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from torch import nn
+from torch.nn.utils import prune
 
 import treadle
 from tests.helpers import (
@@ -163,6 +164,29 @@ def test_a_loss_with_a_frozen_network_is_left_out_too():
     with pytest.raises(treadle.ResumeError, match=r"features\.bias"):
         fitted(2, "run", shift=1.0)
     assert_equal(fitted(2, "run"), fitted(2, None))
+
+
+def test_a_frozen_parameter_that_a_callback_prunes_is_saved():
+    callback = at(step_4=lambda model: prune.l1_unstructured(model.twin, "bias", 0.5))
+    job(callback, stop_at(5), best=None).fit(run_dir="run", save_frozen=False)
+    expected = finished(job(callback, best=None))
+    assert_equal(finished(job(best=None), run_dir="run", save_frozen=False), expected)
+    assert_equal(weights("run", "last"), expected["model"])
+
+
+def test_the_weights_of_an_optimizers_eval_mode_lack_them_too():
+    class Shifting(torch.optim.SGD):
+        def train(self):
+            model.head.bias.data.sub_(1)
+
+        def eval(self):
+            model.head.bias.data.add_(1)
+
+    model = probe()
+    trainer = trainer_for(model, nn.CrossEntropyLoss(), optimizer=Shifting(model.parameters(), lr=0.01))
+    trainer.fit(treadle.Loader(Augmented(4), 4), epochs=1, run_dir="run", save_frozen=False)
+    assert set(last()["eval_model"]) == {"head.weight", "head.bias"}
+    assert_equal(weights("run", "last"), model.state_dict())
 
 
 def test_it_can_be_switched_on_and_off():
