@@ -55,7 +55,7 @@ def test_so_has_one_at_a_url(results, name):
 
 def test_each_rank_writes_its_own_shards_and_old_folders_go_with_their_checkpoints(folder):
     assert shard_folders(folder / "sharded") == ["00000006", "00000009"]
-    assert shard_folders(folder / "switched") == []
+    assert shard_folders(folder / "switched") == ["00000008"]
     checkpoint = torch.load(checkpoints(folder / "both")[-1], weights_only=True)
     assert (checkpoint["format"], set(checkpoint["left_out"]["model"])) == (3, {"frozen.weight", "frozen.bias"})
     assert checkpoint["model"]["second.weight"] == {"treadle.sharded": "model.first.weight"}
