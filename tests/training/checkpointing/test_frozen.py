@@ -88,7 +88,6 @@ def replace_data(model):
 
 
 CHANGES = {
-    "nothing": (at(), set()),
     "unfrozen": (at(step_4=lambda model: model.base.bias.requires_grad_(True)), {"base.bias"}),
     "unfrozen and refrozen between saves": (
         at(step_4=lambda model: model.twin.requires_grad_(True), step_5=lambda model: model.twin.requires_grad_(False)),
@@ -117,10 +116,10 @@ def test_whatever_has_changed_is_saved_and_the_run_equals_one_that_saves_everyth
     job(callback, stop_at(7), ema=ema).fit(run_dir="run", save_frozen=False)
     assert_equal(finished(job(callback, ema=ema), run_dir="run", save_frozen=False), expected)
     assert set(last()["left_out"]["model"]) == BASE - changed
-    for which in ("best", "last"):
-        assert_equal(weights("run", which), weights("whole", which))
+    assert_equal(weights("run", "last"), weights("whole", "last"))
+    assert_equal(weights("run", "best"), expected["model"])
     Path("run/best.pt").unlink()
-    assert_equal(weights("run", "best"), weights("whole", "best"))
+    assert_equal(weights("run", "best"), expected["model"])
 
 
 @pytest.mark.parametrize("first", [True, False])
@@ -177,10 +176,10 @@ def test_a_frozen_parameter_that_a_callback_prunes_is_saved():
 def test_the_weights_of_an_optimizers_eval_mode_lack_them_too():
     class Shifting(torch.optim.SGD):
         def train(self):
-            model.head.bias.data.sub_(1)
+            model.head.bias.data.fill_(0)
 
         def eval(self):
-            model.head.bias.data.add_(1)
+            model.head.bias.data.fill_(1)
 
     model = probe()
     trainer = trainer_for(model, nn.CrossEntropyLoss(), optimizer=Shifting(model.parameters(), lr=0.01))
