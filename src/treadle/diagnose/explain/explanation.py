@@ -71,7 +71,7 @@ def explain(job: Job, run_dir: str | os.PathLike[str], step: int | None = None) 
     if earlier is not None:
         try:
             explanation, _ = _explained(job, recorded, step, before=earlier)
-        except Differs:  # as when the settings were changed in between
+        except (Differs, ConfigError):  # the settings were changed in between, or the job is not fresh
             return explanation
     return explanation
 
