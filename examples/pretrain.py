@@ -73,8 +73,9 @@ def rows_of(path, length):
 
 def step(model, rows):
     inputs, targets = rows[:, :-1], rows[:, 1:]
-    loss = nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
-    return treadle.Output(loss, count=targets.numel())
+    scores = model(inputs)
+    loss = nn.functional.cross_entropy(scores.flatten(0, 1), targets.flatten())
+    return treadle.Output(loss, preds=scores, targets=targets, count=targets.numel())
 
 
 class GPT(nn.Module):

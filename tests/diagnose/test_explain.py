@@ -421,6 +421,25 @@ def test_an_image_is_named_by_its_file_through_torchs_wrappers():
     assert str(Path("photos/b/9.png")) in str(result)
 
 
+def test_an_example_of_a_split_table_is_named_by_its_row_and_column():
+    cells = [f"{1e6 if k == 40 else 20 + k * 7 % 50},{k % 5},{k % 3 / 2}" for k in range(64)]
+    Path("people.csv").write_text("\n".join(["age,rank,score", *cells]))
+
+    def build():
+        train, _ = treadle.data.split(treadle.data.Table("people.csv", "score"), 2)
+        job = small_job(treadle.Loader(train, 8), inputs=2)
+        job.trainer.optimizer.param_groups[0]["lr"] = 1e-5
+        return job
+
+    assert 'people.csv, row 42): the feature "age" is 1e+06' in str(explained(build, 5))
+
+
+def test_an_example_of_a_text_file_is_named_by_its_line():
+    Path("data.jsonl").write_text("[1, 2]\n\n" * 10 + "[NaN, 2]\n[1, 2]\n")
+    lines = treadle.data.Lines("data.jsonl", lambda pair: torch.tensor(pair).float().split(1))
+    assert "data.jsonl, line 21)" in str(explained(lambda: small_job(treadle.Loader(lines, 4), inputs=1)))
+
+
 def read_rows(path):
     return [(row, row[1:2]) for row in np.loadtxt(path, np.float32)]
 

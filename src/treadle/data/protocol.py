@@ -8,6 +8,7 @@ methods whose underscore keeps them out of the public interface, as with a named
     _whole_batches()  A function from row numbers to a collated batch, or None. See `whole_batches`.
     _loader_reader()  The `Reader` with which a Loader is to read it.
     _once_in_order()  A copy that gives each example once, unshuffled, for `predict`.
+    _place_of(index)  The file of an example, with its row or line, for `explain`.
     _shuffled()       A `Stream`, or a copy of it, that shuffles, for a `Mix`.
     _description()    A `Mix`'s whole fingerprint, with entries for each source.
     _mixed_sources()  A `Mix`'s sources.

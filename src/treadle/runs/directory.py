@@ -207,7 +207,10 @@ class RunDirectory:
         path = self.path / page.FILE
         with contextlib.suppress(CheckpointError):
             if self.record and not (if_missing and path.exists()):
-                page.write_page([StoredRun(self.path, self.record, is_open=True)], path)
+                page.write_page([self._as_stored()], path)
+
+    def _as_stored(self) -> StoredRun:
+        return StoredRun(self.path, self.record, is_open=True)
 
     def _path_of(self, step: int) -> Path:
         return self._folder / f"step-{step:08d}.pt"

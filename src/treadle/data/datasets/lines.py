@@ -85,6 +85,10 @@ class Lines(Dataset[Any]):
     def _fingerprint(self) -> dict[str, bytes]:
         return {"values": b"%d" % self._checksum}
 
+    def _place_of(self, index: int) -> str:
+        line = 1 + index + int(np.searchsorted(self._before_blank, index, side="right"))
+        return f"{self.path}, line {line}"
+
     def _read_lines(self, indices: list[int]) -> list[Any]:
         """Read and parse some lines. Each call opens the file, so that workers never share a file handle."""
         try:
@@ -101,10 +105,9 @@ class Lines(Dataset[Any]):
         try:
             return json.loads(text) if self.json else text
         except (ValueError, RecursionError) as error:
-            line = 1 + index + int(np.searchsorted(self._before_blank, index, side="right"))
             why = getattr(error, "msg", str(error)).removesuffix(" at").removesuffix(" starting")
             raise DataError(
-                f"{self.path}, line {line}, is not JSON: {why} in {text[:60]!r}. "
+                f"{self._place_of(index)}, is not JSON: {why} in {text[:60]!r}. "
                 "Give each line one whole value, or pass json=False for the text."
             ) from None
 

@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import shutil
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,10 +27,12 @@ from treadle.runs.store.layout import (
     step_of,
     steps_in,
 )
+from treadle.runs.store.listing import RunInStore
 from treadle.runs.store.local_copy import LocalCopy, media_step, recent_media
 from treadle.runs.store.mirror import OUTBOX, REMOVABLE, Mirror
 from treadle.runs.store.uploader import PATIENCE_SECONDS, Uploader
 from treadle.runs.store.url import Url
+from treadle.runs.stored import StoredRun
 
 # Training stops when the checkpoints that wait for upload are more than both of these.
 _BACKLOG_BYTES, _BACKLOG_CHECKPOINTS = 20 * 10**9, 4
@@ -119,6 +122,9 @@ class StoreWriter(RunDirectory):
     @property
     def _sent(self) -> Manifest:
         return self._found if self._mirror is None else self._mirror.sent
+
+    def _as_stored(self) -> StoredRun:
+        return RunInStore(self.path, self.record, url=str(self), uploaded=time.time())
 
     def _read(self, step: int) -> dict[str, Any]:
         assert self._store is not None

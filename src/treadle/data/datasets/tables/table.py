@@ -122,6 +122,9 @@ class Table(Arrays):
         """Return any column of the file as text, with one value for each example."""
         return np.array(np.asarray(self._cells.text(self._cells.require(name)))[self._rows()])
 
+    def _place_of(self, index: int) -> str:
+        return self._cells.place(int(self.indices[index]))
+
     def _select(self, rows: Any, encoding: Encoding | None) -> Self:
         """Keep only `rows`, and encode them with `encoding`, or else with one that is fitted to them."""
         self.indices = np.asarray(self.indices)[rows]
