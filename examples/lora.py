@@ -65,7 +65,7 @@ def build(
         metrics={"perplexity": treadle.metrics.Perplexity()},
         callbacks=[SaveAdapter(adapter, tokenizer)],
     )
-    return treadle.Job(trainer, train, valid, epochs=epochs)
+    return treadle.Job(trainer, train, valid, epochs=epochs, save_frozen=False)  # checkpoints hold only the adapters
 
 
 def step(model, batch):
