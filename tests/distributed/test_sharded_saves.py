@@ -61,7 +61,8 @@ def test_each_rank_writes_its_own_shards_and_old_folders_go_with_their_checkpoin
     assert checkpoint["model"]["second.weight"] == {"treadle.sharded": "model.first.weight"}
     tensors = checkpoint["shards"]["tensors"]
     assert not [key for key in tensors if "frozen" in key]
-    for key in ("model.first.weight", "ema.first.weight", "updates.0.optimizer.state.2.exp_avg"):
+    weights = [f"{part}.first.weight" for part in ("model", "ema", "best.best.model")]
+    for key in (*weights, "updates.0.optimizer.state.2.exp_avg"):
         chunks = [(chunk["file"], chunk["offsets"], chunk["shape"]) for chunk in tensors[key]["chunks"]]
         assert chunks == [("__0_0.distcp", [0, 0], [4, 7]), ("__1_0.distcp", [4, 0], [3, 7])]
 

@@ -12,7 +12,7 @@ from treadle.core.errors import ConfigError, one_of, real_number, whole_number
 from treadle.core.modules import bare_name, bare_state, start_training
 from treadle.distributed.communicator import Communicator
 from treadle.distributed.models import broadcast_buffers
-from treadle.distributed.sharding import gathered, is_sharded
+from treadle.distributed.sharding import is_sharded
 from treadle.training.step.ema import EMA, WeightAverage, as_ema
 from treadle.training.step.forward import PRECISIONS, LossFunction, StepFunction, forward_for
 from treadle.training.step.graphs.wrapper import can_replay
@@ -157,9 +157,9 @@ class TrainState:
             yield
 
     def weights(self) -> dict[str, Any]:
-        """A copy, on the CPU, of the weights that are scored."""
+        """A copy, on the CPU, of the weights that are scored. Of sharded ones, it has this rank's shards."""
         with self.averaged():
-            return {name: copy_to_cpu(gathered(bare_state(module))) for name, module in self.modules.items()}
+            return {name: copy_to_cpu(bare_state(module)) for name, module in self.modules.items()}
 
     def can_load(self, state: Mapping[str, Any]) -> bool:
         """Whether the model still has the tensors that it had when `weights` gave this."""
