@@ -65,7 +65,7 @@ bench: .venv/.bench $(LIBRARIES)/.ready fashion-mnist
 	$(BIN)/python -m benchmarks.starvation
 	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python -m benchmarks.saving
-	$(BIN)/python -m benchmarks.checkpoints
+	$(LIBRARIES)/bin/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.store
 	$(BIN)/python -m benchmarks.mix
 	$(BIN)/python -m benchmarks.predict

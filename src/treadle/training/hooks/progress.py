@@ -1,7 +1,6 @@
 """Keeping the progress display up to date."""
 
 import contextlib
-import os
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -65,7 +64,7 @@ class ShowProgress:
         self.progress.say(f"Interrupted at step {self.position.step}.{saved}")
 
     def say_best_not_restored(self, step: int) -> None:
-        kept = f" They are in {os.path.join(str(self.run_dir), 'best.pt')}." if self.run_dir else ""
+        kept = f" treadle.load_weights gives them, from {self.run_dir}." if self.run_dir else ""
         self.progress.say(
             f"The model keeps its last weights, of step {self.position.step}: its tensors have changed, as by pruning, "
             f"so the best weights, of step {step}, no longer fit it.{kept}"
