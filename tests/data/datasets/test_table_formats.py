@@ -218,6 +218,32 @@ def test_a_workbooks_cell_that_is_in_doubt_is_asked_about(values, message, optio
     assert Table(path, "kind", one_hot=False, **options).arrays[0][:, 0].tolist() == pytest.approx(expected)
 
 
+def test_an_error_cell_among_text_is_not_an_empty_category_in_silence(capsys):
+    clean = Table(workbook(data=[HEADER, *ROWS]), "kind")
+    assert capsys.readouterr().err == ""
+    path = workbook(data=[HEADER, *ROWS, [1, "#N/A", 2, "dog"]])
+    table = Table(path, "kind")
+    assert table.feature_names == [clean.feature_names[0], "colour=", *clean.feature_names[1:]]
+    Table(path, like=table)
+    said = "in ['colour'], an empty cell is a category of its own. So is a cell with an error"
+    assert capsys.readouterr().err.count(said) == 2
+
+
+def test_an_empty_column_does_not_shift_those_of_a_workbook_without_a_header_in_silence(capsys):
+    names = ["a", "b", "c", "y"]
+    train = Table(workbook(data=[[1, 2, 3, 0.5], [4, 5, 6, 1.5]]), "y", header=names)
+    assert Table(workbook(data=[[None, 7, 8, 9]]), like=train, header=names).arrays[0].tolist() == [[7, 8, 9]]
+    assert "3 columns with values, which are read as ['a', 'b', 'c']" in capsys.readouterr().err
+    with pytest.raises(treadle.DataError, match="has 3 columns, and header= has 4"):
+        Table(workbook(data=[[1, None, 3, 0.5]]), like=train, header=names)
+
+
+@pytest.mark.parametrize("start", ["<html>", "\ufeff<table border=1>", '<?xml version="1.0"?>', "\n<!DOCTYPE html>"])
+def test_a_web_page_that_is_named_as_a_workbook_is_called_what_it_is(start):
+    with pytest.raises(treadle.DataError, match="is HTML or XML"):
+        Table(written(f"{start}\n<tr><td>size</td></tr>\n<tr><td>1</td></tr>", "t.xls"))
+
+
 def test_of_several_sheets_that_fit_the_first_is_read_with_a_warning():
     path = workbook(Train=[HEADER, *ROWS], Test=[HEADER, ROWS[1]])
     with pytest.warns(treadle.TreadleWarning, match=r"several-sheets.*\['Train', 'Test'\].*sheet="):

@@ -47,6 +47,8 @@ def read_image(path: str, size: tuple[int, int] | None, crop: bool, max_pixels: 
         problem = "is empty, or no image"
         if path.lower().endswith((".tif", ".tiff")):
             problem += ", or a kind of TIFF that Pillow cannot read, such as one of 64-bit numbers or of many bands"
+        if path.lower().endswith((".heic", ".heif")):
+            raise DataError(f"{path} is named as HEIC, which Pillow does not read. Convert it to JPEG.") from None
         raise DataError(f'{path} {problem}. Replace or remove it, or use on_error="skip".') from None
     except (DataError, MemoryError):
         raise

@@ -1,6 +1,7 @@
 """Interpreting a column as numeric or categorical. If that is unclear, an error names the argument to decide it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -83,6 +84,13 @@ def read_target(cells: Cells, name: str, kind: Kind | None) -> Column:
         )
     note(f'{cells.path.name}: "{name}" is read as an amount, for regression. For classes, give categorical=["{name}"].')
     return column
+
+
+def note_empty_categories(cells: Cells, features: Sequence[Column]) -> None:
+    """Name the features with an empty category, in a format in which a cell that shows something may read as empty."""
+    names = [column.name for column in features if "" in (column.categories or ())]
+    if names and cells.why_empty:
+        note(f"{cells.path.name}: in {names[:10]}, an empty cell is a category of its own.{cells.why_empty}")
 
 
 def category_name(text: str) -> str:

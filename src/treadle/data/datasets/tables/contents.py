@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import re
 import zipfile
 import zlib
 from pathlib import Path
@@ -17,6 +18,7 @@ from treadle.data.datasets.text import binary_format, find_encoding
 DAMAGED = (pa.ArrowException, EOFError, zlib.error, lzma.LZMAError)  # what a broken file raises
 WORKBOOK, ZIP = "a workbook", "a workbook or a zip archive"
 
+_MARKUP = re.compile(rb"(?i)\s*<(\?xml|!doctype|html|table)[\s>]")  # some programs export these under the name .xls
 _REMEDY = "Save the table as CSV, Parquet, JSON Lines or a workbook"
 
 
@@ -76,6 +78,8 @@ def as_utf8(data: bytes, given: str | None, path: Path) -> bytes:
             raise DataError(f"{path}, line {line}, is not in {codec}. {remedy}") from None
     if b"\0" in data[: 2**16]:
         raise DataError(f"{path} is not text. {_REMEDY}, or give its encoding=.")
+    if _MARKUP.match(data):
+        raise DataError(f"{path} is HTML or XML. Open it in a spreadsheet. {_REMEDY}.")
     return data.removesuffix(b"\x1a")  # the end-of-file mark of DOS programs
 
 

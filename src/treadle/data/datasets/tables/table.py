@@ -70,6 +70,7 @@ class Table(Arrays):
         sheet: str | None = None,
     ) -> None:
         from treadle.data.datasets.tables.cells import read_cells
+        from treadle.data.datasets.tables.columns import note_empty_categories
 
         self.path, self.standardize, self.one_hot = as_path(path), standardize, one_hot
         self._is_fitted_here = like is None
@@ -98,6 +99,7 @@ class Table(Arrays):
             self._suspects = self._read_columns(targets, chosen, excluded, kinds, fill)
         else:
             self._suspects = self._read_columns_like(fitted, kinds, excluded)
+        note_empty_categories(self._cells, self._features)
         for suspect in self._suspects:
             warn(suspect.code, suspect.message)
         self.indices: Any = range(len(self._features[0].values))  # which of the file's rows this table holds

@@ -45,7 +45,10 @@ def read_workbook(data: bytes, path: Path, options: FormatOptions) -> Typed:
     rows = {number: row for number, row in sheet.rows.items() if number > layout.header.number}
     columns = list(zip(*rows.values(), strict=True))
     if len(columns) != len(layout.names):
-        raise DataError(f"{place} has {len(columns)} columns, and header= has {len(layout.names)}. Name each one.")
+        remedy = "Name each column that has values, and no other."
+        raise DataError(f"{place} has {len(columns)} columns, and header= has {len(layout.names)}. {remedy}")
+    if isinstance(options.header, list) and len(columns) < len(options.header):
+        note(f"{path.name} has {len(columns)} columns with values, which are read as {layout.names}.")
     first = layout.header.number + 1
     empty = [number for number in range(first, max(rows)) if number not in rows] if layout.header.number else []
     arrays = [column_of(column, options.decimal) for column in columns]
@@ -92,6 +95,8 @@ def _read_sheet(sheet: Any, options: FormatOptions) -> _Sheet | None:
     if isinstance(options.header, list):  # the names are those of the columns that are in use
         in_use = [column.count(None) < len(column) for column in zip(*rows.values(), strict=True)]
         rows = {number: list(itertools.compress(row, in_use)) for number, row in rows.items()}
+        if (True, False) in itertools.pairwise(in_use):  # the name that is left over may be that of the gap
+            options = options._replace(optional=())
     most = SAMPLE_ROWS + (options.header if isinstance(options.header, int) else 0)
     sample = [Row(number, number, list(map(_text, rows[number]))) for number in itertools.islice(rows, most)]
     layout = layout_of(sample, "", options)
