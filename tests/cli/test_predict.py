@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
 from PIL import Image
 
@@ -86,6 +87,30 @@ def test_a_classifier_gives_its_label_and_that_labels_probability(parts, labels)
     assert rows == [list(row) for row in zip("234", labels.split(), ["0.75", "0.9", "0.8"], strict=True)]
 
 
+@pytest.mark.parametrize(
+    "parts", [{"loss": "nn.BCEWithLogitsLoss()"}, {"last": "nn.Sigmoid()", "loss": "nn.BCELoss()"}]
+)
+def test_a_binary_loss_on_each_class_gives_each_its_own_probability(parts):
+    train_by_hand(weights=[-1.0, 1.0], transform="lambda batch: (batch[0], torch.eye(2)[batch[1]])", **parts)
+    assert predictions("new.csv")[1:] == [["2", "yes", "0.75"], ["3", "no", "0.9"], ["4", "yes", "0.8"]]
+
+
+def test_a_message_that_asks_for_an_argument_says_where_it_goes(capsys):
+    train_by_hand()
+    Path("new.csv").write_text("x;y\n1.234;5\n")
+    assert run("predict recipe.py new.csv --out out.csv") == 1
+    assert 'decimal="." or ",".\nThat argument goes in for_prediction, in recipe.py.' in capsys.readouterr().err
+
+
+def test_settings_that_the_run_did_not_record_are_named(capsys):
+    train_by_hand()
+    predictions("new.csv")
+    assert "did not record" not in capsys.readouterr().err
+    Path("recipe.py").write_text(Path("recipe.py").read_text().replace("build()", "build(size: int = 64)"))
+    predictions("new.csv")
+    assert "did not record size, so the recipe's defaults stand in" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_a_run_at_a_url_predicts_as_a_local_one(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -124,6 +149,9 @@ def test_a_formula_stays_text_and_a_number_a_number(classes, cells):
     ("arguments", "change", "message"),
     [
         ("new.csv --out new.csv", ("", ""), "is left as it is"),
+        ("new.csv --out ./t.csv", ("", ""), "is left as it is"),
+        ("new.csv --out memory://bucket/out.csv", ("", ""), "--out"),
+        ("memory://bucket/new.csv --out out.csv", ("", ""), "the input"),
         ("new.csv --out recipe.py", ("", ""), "ends in .csv"),
         ("new.csv --out t.csv/out.csv", ("", ""), "cannot write"),
         ("absent.csv --out out.csv", ("", ""), "absent.csv"),
@@ -195,6 +223,17 @@ def test_a_new_recipe_leaves_out_counters_and_identifiers_and_reports_dates(caps
     assert 'exclude=["Unnamed: 0", "user"]' in Path("recipe.py").read_text()
 
 
+def test_a_new_recipe_reads_a_workbook_that_pandas_saved_with_its_index(capsys):
+    book = openpyxl.Workbook()
+    for row in [[None, "size", "kind"], *([k, k * 7 % 10 / 4 if k else None, "ab"[k % 2]] for k in range(20))]:
+        book.active.append(row)
+    book.save("t.xlsx")
+    assert run("new --table t.xlsx --target kind") == 1
+    assert "With treadle new, that is --categorical or --fill" in capsys.readouterr().err
+    assert run("new --table t.xlsx --target kind --fill median") == 0
+    assert load_recipe(Path("recipe.py"))().train.dataset.feature_names == ["size"]
+
+
 @pytest.mark.slow
 def test_the_blank_recipe_predicts_too():
     assert (run("new"), run("train recipe.py --epochs 2 --lr 0.03")) == (0, 0)
@@ -218,6 +257,9 @@ def test_a_new_recipe_for_images_predicts_for_any_folder_or_one_image(capsys):
     assert [row[:2] for row in rows] == [["2024/é.jpg", "blue"], ["'=x.png", "red"], ["z.png", "blue"]]
     [[name, label, probability]] = predictions("new/z.png")[1:]
     assert (name, label, float(probability)) == ("z.png", "blue", pytest.approx(float(rows[2][2]), abs=1e-5))
+
+    Path("phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    assert (run("predict recipe.py phone.HEIC --out out.csv"), "Convert it" in capsys.readouterr().err) == (1, True)
 
     Path("new/broken.png").write_text("no image")
     assert (run("predict recipe.py new --out out.csv"), "broken.png" in capsys.readouterr().err) == (1, True)

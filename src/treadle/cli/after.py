@@ -1,9 +1,11 @@
 """`treadle eval`, `predict` and `explain`: the commands that take a recipe and a run that it made."""
 
 import argparse
+import ast
 import contextlib
 import inspect
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,13 @@ from typing import Any
 import treadle
 from treadle import recipes
 from treadle.core import seeds
-from treadle.core.errors import ConfigError, TreadleError
+from treadle.core.errors import ConfigError, DataError, TreadleError
 from treadle.core.ranks import rank
-from treadle.experiments.predictions import write_predictions
+from treadle.experiments.predictions import prepare_output, write_predictions
 from treadle.experiments.recipe_run import RecipeRun
 from treadle.experiments.scores import score
 from treadle.experiments.settings import restored_settings
+from treadle.runs.location import local_path
 from treadle.runs.progress import safe_print
 from treadle.training.recipe import Build, build_job, build_of
 
@@ -38,8 +41,8 @@ def describe(commands: Any) -> None:
         parser = parsers[name] = commands.add_parser(name, help=text, epilog="The settings are those of the run.")
         parser.add_argument("recipe", type=Path, help="the Python file that the run was trained with, or demo")
         parser.add_argument("--run-dir", metavar="DIR", help="default: the job's run_dir, or runs/<the recipe's name>")
-    parsers["predict"].add_argument("input", type=Path, help="a table, a folder of images, or one image")
-    parsers["predict"].add_argument("--out", "-o", type=Path, required=True, metavar="FILE.csv", help="what to write")
+    parsers["predict"].add_argument("input", help="a table, a folder of images, or one image")
+    parsers["predict"].add_argument("--out", "-o", required=True, metavar="FILE.csv", help="what to write")
     parsers["explain"].add_argument("--step", type=int, metavar="N", help="default: the failure, or the worst spike")
     for name in ("eval", "explain"):
         parsers[name].add_argument("--json", action="store_true", help="print the result as JSON")
@@ -62,12 +65,24 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _predict(options: argparse.Namespace) -> None:
+    source, out = local_path(options.input, "the input"), local_path(options.out, "--out")
     recipe = _load(options.recipe)
     if not callable(function := getattr(recipe, "for_prediction", None)):
         raise ConfigError(f"{options.recipe} has no function for_prediction. Add one like this:\n{_FOR_PREDICTION}")
     recorded = _recorded_run(recipe, options)
-    count = write_predictions(recorded, function, options.input.expanduser(), options.out.expanduser())
+    prepare_output(out, in_use=[source, *recorded.settings.values(), *_literals_in(recipe)])
+    try:
+        count = write_predictions(recorded, function, source, out)
+    except DataError as error:
+        if re.search(r" (decimal|delimiter|encoding|header|on_error)=", str(error)):
+            raise DataError(f"{error}\nThat argument goes in for_prediction, in {options.recipe}.") from error
+        raise
     safe_print(f"Wrote {options.out}: {count:,} {'prediction' if count == 1 else 'predictions'} by {recorded.name}.")
+
+
+def _literals_in(recipe: Any) -> list[Any]:
+    """Among these are the files that a recipe reads and has no setting for, such as its labels or its test set."""
+    return [node.value for node in ast.walk(ast.parse(inspect.getsource(recipe))) if isinstance(node, ast.Constant)]
 
 
 def _load(path: Path) -> Any:

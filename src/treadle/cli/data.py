@@ -2,12 +2,13 @@
 
 import argparse
 import contextlib
+import re
 import shlex
 from pathlib import Path
 from typing import Any
 
 from treadle.core import seeds
-from treadle.core.errors import ConfigError
+from treadle.core.errors import ConfigError, DataError
 from treadle.data import ImageFolder, pack
 from treadle.recipes import new
 from treadle.training.recipe import load_function
@@ -53,19 +54,26 @@ def run_new(options: argparse.Namespace) -> None:
     if options.header and len(options.header) == 1 and options.header[0].isdecimal():
         options.header = int(options.header[0])
     path = new.free_path(options.path)
-    if options.images:
-        text = new.for_images(options.images, options.labels, options.columns, options.pretrained)
-    elif options.table:
-        text = new.for_table(options.table, options.target, {name: getattr(options, name) for name in _TABLE_FLAGS})
-    elif options.text:
-        text = new.for_text(options.text, options.field, options.encoding)
-    else:
-        text = new.from_template("template", {})
-    new.write(path, text)
+    try:
+        new.write(path, _recipe_for(options))
+    except DataError as error:  # its remedy is in terms of a dataset's arguments
+        if flags := [f"--{name}" for name in sorted(allowed) if re.search(rf" {name}=", str(error))]:
+            raise DataError(f"{error}\nWith treadle new, that is {' or '.join(flags)}, and then the value.") from error
+        raise
     advice = "" if given & set(_FLAGS_BY_SOURCE) else "; put your data and model in the places marked TODO"
     print(f"Wrote {path}. It trains as it is{advice}.\n  treadle train {shlex.quote(str(path))}")
     if options.images and not options.pretrained:
         print("A pretrained network usually does better on few images. For one, add --pretrained to treadle new.")
+
+
+def _recipe_for(options: argparse.Namespace) -> str:
+    if options.images:
+        return new.for_images(options.images, options.labels, options.columns, options.pretrained)
+    if options.table:
+        return new.for_table(options.table, options.target, {name: getattr(options, name) for name in _TABLE_FLAGS})
+    if options.text:
+        return new.for_text(options.text, options.field, options.encoding)
+    return new.from_template("template", {})
 
 
 def describe_pack(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from treadle.core.errors import ConfigError
 from treadle.experiments.recipe_run import RecipeRun
@@ -14,6 +13,7 @@ from treadle.experiments.recipe_run import RecipeRun
 Cells = Sequence[str] | None  # of one example. None if its output is not finite
 
 _LOSSES_OF_CLASSES = ("CrossEntropyLoss", "NLLLoss")
+_BINARY_LOSSES = ("BCELoss", "BCEWithLogitsLoss")  # which give each output a probability of its own
 
 
 class Meaning(Protocol):
@@ -42,31 +42,32 @@ class Classes:
 
     def reduce(self, outputs: Tensor) -> Tensor:
         """Keep four numbers however many classes there are. Only all rows together tell if these are probabilities."""
-        scores = self._for_each_class(outputs.float())
+        scores, loss = outputs.float(), self._run.loss_name
+        is_binary = loss in _BINARY_LOSSES
+        if is_binary and scores.shape[1] == 1 and len(self._names or ()) == 2:
+            scores = torch.cat([1 - scores if loss == "BCELoss" else -scores, scores], 1)
+        self._check_width(scores.shape[1])
         top, label = scores.max(1)
+        if loss == "BCEWithLogitsLoss":
+            top = top.sigmoid()
         sums_to_one = (scores >= 0).all(1) & ((scores.sum(1) - 1).abs() < 1e-5)
-        return torch.stack([label, scores.softmax(1).amax(1), top, sums_to_one], 1)
+        return torch.stack([label, scores.softmax(1).amax(1), top, sums_to_one | is_binary], 1)
 
     def header(self, kept: Tensor) -> list[str]:
         return ["label", "probability"]
 
     def cells(self, kept: Tensor) -> Iterator[Cells]:
-        labels, after_softmax, tops, sums_to_one = kept.numpy().T
+        labels, after_softmax, tops, are_probabilities = kept.numpy().T
         is_finite = np.isfinite(after_softmax)
-        probabilities = tops if sums_to_one[is_finite].all() else after_softmax
+        probabilities = tops if are_probabilities[is_finite].all() else after_softmax
         for label, probability, finite in zip(map(int, labels), probabilities, is_finite, strict=True):
             yield (self._names[label] if self._names else str(label), f"{probability:.6g}") if finite else None
 
-    def _for_each_class(self, scores: Tensor) -> Tensor:
-        width = scores.shape[1]
+    def _check_width(self, width: int) -> None:
         if self._names is None or width == len(self._names):
-            return scores
+            return
         if (width, len(self._names)) != (1, 2):
             raise ConfigError(f"the model gives {width} numbers for each input, but has {len(self._names)} classes.")
-        if self._run.loss_name == "BCELoss":
-            return torch.cat([1 - scores, scores], 1)
-        if self._run.loss_name == "BCEWithLogitsLoss":
-            return F.pad(scores, (1, 0))
         raise ConfigError(
             "the model gives one number for two classes, and the run does not say whether that is a logit. If it is, "
             "add this line to for_prediction:\n"

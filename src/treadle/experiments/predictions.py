@@ -5,6 +5,7 @@ import heapq
 import inspect
 import io
 import itertools
+import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -41,7 +42,6 @@ class Inputs(NamedTuple):
 
 def write_predictions(run: RecipeRun, for_prediction: Callable[..., Any], source: Path, out: Path) -> int:
     """Predict for the file or folder `source` with a recipe's `for_prediction`. Returns the number of predictions."""
-    _prepare_output(out, [source, *run.settings.values()])
     run.seed()
     model, loader = _model_and_loader(run, for_prediction, source)
     check_agreement(run.encoding, source_for(loader, "loader").encoding, "for_prediction's loader", labels=False)
@@ -81,13 +81,15 @@ class _ShowProgress:
             self._due = time.monotonic() + _BETWEEN_NOTES
 
 
-def _prepare_output(out: Path, in_use: Iterable[Any]) -> None:
+def prepare_output(out: Path, in_use: Iterable[Any]) -> None:
     """Refuse, before the work, a file that must not or cannot be written."""
     if out.suffix.lower() != ".csv" or out.is_dir():
         raise ConfigError(f"--out must name a file that ends in .csv, but is {out}.")
-    paths = [Path(each) for each in in_use if isinstance(each, str | Path) and str(each).lower().endswith(".csv")]
-    if out.exists() and any(path.exists() and out.samefile(path) for path in paths):
-        raise ConfigError(f"{out} is data that the recipe reads, and is left as it is. Give another name as --out.")
+    paths = [os.path.expanduser(each) for each in in_use if isinstance(each, str | Path)]
+    if out.exists() and any(os.path.exists(path) and out.samefile(path) for path in paths):
+        raise ConfigError(
+            f"{out} is the input or a file of the recipe's, and is left as it is. Give another name as --out."
+        )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

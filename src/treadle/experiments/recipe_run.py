@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from treadle.core import seeds
-from treadle.core.errors import ConfigError
+from treadle.core.errors import ConfigError, note
 from treadle.data.encoding import Encoding, stored_encoding
 from treadle.experiments.settings import restored_settings
 from treadle.runs.location import StoreLocation, location_of
@@ -35,6 +35,8 @@ class RecipeRun:
             )
         self.stored = stored
         self.settings = restored_settings(build, stored.section("config"), self.name)
+        if unrecorded := [name for name in self.settings if name not in stored.section("config")]:
+            note(f"{self.name} did not record {', '.join(unrecorded)}, so the recipe's defaults stand in.")
         self._seed, self._deterministic = stored.record["seed"], bool(stored.record.get("deterministic"))
 
     @functools.cached_property
