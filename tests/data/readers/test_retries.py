@@ -10,6 +10,7 @@ import threading
 import urllib.error
 import urllib.request
 
+import botocore.exceptions
 import pytest
 
 from tests.data.datasets.test_mix import flat, trained_on
@@ -70,6 +71,10 @@ def caused_by(error, cause):
     return error
 
 
+def of_botocore(code):
+    return botocore.exceptions.ClientError({"ResponseMetadata": {"HTTPStatusCode": code}}, "GetObject")
+
+
 def status(code):
     return urllib.error.HTTPError("url", code, "reason", {}, None)
 
@@ -83,6 +88,7 @@ def status(code):
         http.client.IncompleteRead(b""),
         status(503),
         status(429),
+        of_botocore(503),
         caused_by(FileNotFoundError(), ConnectionRefusedError()),  # as fsspec raises it
     ],
     ids=repr,
@@ -92,7 +98,9 @@ def test_errors_that_may_pass_are_retried(error):
 
 
 @pytest.mark.parametrize(
-    "error", [FileNotFoundError(), PermissionError(), gzip.BadGzipFile(), ValueError(), status(404)], ids=repr
+    "error",
+    [FileNotFoundError(), PermissionError(), gzip.BadGzipFile(), ValueError(), status(404), of_botocore(403)],
+    ids=repr,
 )
 def test_other_errors_end_the_epoch_at_once(error):
     with pytest.raises(DataError, match=f"record 5 of shard a.gz failed with {type(error).__name__}"):

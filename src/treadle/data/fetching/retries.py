@@ -56,14 +56,20 @@ class Retries:
 
 def is_transient(error: BaseException) -> bool:
     """Whether an error, or one that it was raised from, may pass by itself."""
-    status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
-    if isinstance(status, int):
+    if isinstance(status := _http_status(error), int):
         return status >= 500 or status in _TRY_LATER
     kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(error).__mro__}
     if kinds & _OF_LIBRARIES or (isinstance(error, _TRANSIENT) and not isinstance(error, _PERMANENT)):
         return True
     cause = error.__cause__
     return cause is not None and cause is not error and is_transient(cause)
+
+
+def _http_status(error: BaseException) -> object:
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):  # botocore's
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return getattr(error, "status", None) or getattr(response, "status_code", None)
 
 
 def _tell(line: str) -> None:
