@@ -47,6 +47,7 @@ class BatchSource:
         self._expected_end: int | None = None  # the open epoch's length
         self._earlier: EarlierSizes = ()  # of this epoch's first batches, if a resume has changed the batch size
         self._replay_check: Replay | None = None
+        self._kept: list[Counted] = []  # by `first`
         keeps_position = has_state(data) and not is_shuffled_stream(data)
         self._stateful = data if keeps_position else None  # the object that keeps the position, if there is one
         self._generators = generators_of(data, *self.samplers)
@@ -146,6 +147,13 @@ class BatchSource:
     def epoch(self, seed: int, *, pin: bool = False) -> Batches:
         """All batches of epoch 0, the same each time, for evaluation."""
         return self._whole_epoch(seed, pin, 1, self._generators)
+
+    def first(self, count: int | None, seed: int, *, pin: bool = False) -> Batches:
+        """The first `count` of those, or all. They are kept in memory if a later pass would not give them again."""
+        with contextlib.closing(self.epoch(seed, pin=pin)) as batches:
+            if count is not None and _goes_on_after_break(getattr(self.data, "dataset", self.data)):
+                self._kept = self._kept or list(itertools.islice(batches, count))
+            yield from self._kept or itertools.islice(batches, count)
 
     def _whole_epoch(self, seed: int, pin: bool, at_a_time: int, generators: list[torch.Generator]) -> Batches:
         with restoring(generators), contextlib.closing(self):
@@ -281,6 +289,11 @@ class BatchSource:
             return 0
         self._stateful.load_state_dict(state["own"])
         return start
+
+
+def _goes_on_after_break(data: Any) -> bool:
+    """Whether iterating over `data` may begin where the last pass was left. A Hugging Face stream starts again."""
+    return isinstance(data, Iterator) or (isinstance(data, Iterable) and has_state(data) and not streams_in(data))
 
 
 def rank_count_changed(name: str) -> ResumeError:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -89,12 +88,12 @@ class Validator:
         scores: dict[str, float] = {}
         for prefix, source in self.config.valid.items():
             self.between_batches()
-            batches = source.epoch(self.seeds.valid[prefix], pin=self.state.device.type == "cuda")
+            pin = self.state.device.type == "cuda"
+            batches = source.first(self.config.validate_batches, self.seeds.valid[prefix], pin=pin)
             with contextlib.closing(batches):
                 columns_of = functools.partial(self.columns.of_metric, prefix)
                 watched = iter(functools.partial(self.unless_stuck, functools.partial(next, batches, None)), None)
-                first = itertools.islice(watched, self.config.validate_batches)
-                of_set = self.evaluator.evaluate(first, self.seeds.run, self.between_batches, worst, columns_of)
+                of_set = self.evaluator.evaluate(watched, self.seeds.run, self.between_batches, worst, columns_of)
             scores |= {prefix + name: value for name, value in of_set.items()}
             worst = None  # the report analyses the first set only
         return scores
