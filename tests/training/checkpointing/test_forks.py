@@ -1,5 +1,6 @@
 import json
 import shutil
+import unittest.mock
 
 import pytest
 import torch
@@ -26,6 +27,8 @@ from tests.helpers import (
     trainer_for,
 )
 from treadle import Fork
+from treadle.data import Mix
+from treadle.training.checkpointing.checkpointer import Checkpointer
 
 pytestmark = on_purpose("ema-too-slow", "unshuffled")
 
@@ -159,10 +162,11 @@ def test_a_restarted_schedule_begins_at_the_fork_and_survives_a_resume(tmp_path,
 
 
 @on_purpose("lr-collapses")
-def test_a_new_schedule_that_is_not_restarted_is_followed_from_the_forks_step(tmp_path):
+def test_a_new_schedule_that_is_not_restarted_is_followed_from_the_forks_step(tmp_path, capsys):
     rates_of(tmp_path / "parent", halving, steps=2)
     rates, _ = rates_of(tmp_path / "fork", decay, steps=4, start_from=Fork(tmp_path / "parent"))
     assert rates == pytest.approx([1, 0.5, 0.5, 0.25])
+    assert "To start it here, pass restart_schedule" in capsys.readouterr().out
 
 
 def test_a_restarted_plateau_scheduler_has_its_first_rate_and_no_best(tmp_path):
@@ -214,5 +218,133 @@ def test_bad_arguments_of_a_fork_are_refused(arguments):
 
 def test_a_fork_into_the_directory_of_another_run_says_that_it_has_no_effect(parent, tmp_path):
     noisy_job().fit(run_dir=tmp_path / "fork", start_from=Fork(parent, 2))
+    noisy_job().fit(run_dir=tmp_path / "fork", start_from=Fork(parent / "../parent"))  # the same fork
     with pytest.warns(treadle.TreadleWarning, match=r"\[fork-ignored\].*step=2"):
         noisy_job().fit(run_dir=tmp_path / "fork", start_from=Fork(parent, 4))
+
+
+def trained_on(data, run_dir, *callbacks, **options):
+    seen = []
+
+    def step(model, batch):
+        seen.extend(batch.int().tolist())
+        return model(batch).mean()
+
+    trainer_for(Weight(), step=step, callbacks=callbacks).fit(data, run_dir=run_dir, **options)
+    return seen
+
+
+def trained_on_after_a_crash(make_data, run_dir, **options):
+    """What a fork trains on when it resumes from the checkpoint of its start."""
+    with pytest.raises(Crash):
+        trained_on(make_data(), run_dir, crash_at(*range(99), hook="on_start"), **options)
+    return trained_on(make_data(), run_dir, **options)
+
+
+@pytest.mark.parametrize(("skip", "expected"), [(1, [10, 11, *range(12)]), (5, [6, 7, 8, 9, 10, 11])])
+def test_skipped_batches_have_the_forks_batch_size(tmp_path, skip, expected):
+    def data(size=2):
+        return treadle.Loader(torch.arange(12.0), size)
+
+    trained_on(data(4), tmp_path / "parent", steps=2)
+    options = {"epochs": 2, "start_from": Fork(tmp_path / "parent", skip_batches=skip)}
+    assert trained_on(data(), None, **options) == expected
+    assert trained_on_after_a_crash(data, tmp_path / "cut", **options) == expected
+
+
+class Noted:
+    def __init__(self, first, length):
+        self.rows, self.read = range(first, first + length), []
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, row):
+        self.read.append(self.rows[row])
+        return torch.tensor(float(self.rows[row]))
+
+
+@pytest.mark.parametrize(("size", "skip"), [(23, 2), (23, 5), (23, 14), (4, 1)])
+def test_a_fork_skips_the_batches_of_its_own_mix_and_loads_none_of_them(tmp_path, size, skip):
+    def data(weights=(1, 3), size=size, batch_size=3):
+        mix = Mix({"a": Noted(0, 7), "b": Noted(100, 11)}, dict(zip("ab", weights, strict=True)), size)
+        return treadle.Loader(mix, batch_size, drop_last=True)
+
+    trained_on(data((3, 1), 23, 4), tmp_path / "parent", steps=2)
+    unskipped = trained_on(data(), None, epochs=4, start_from=Fork(tmp_path / "parent"))
+    options = {"epochs": 4, "start_from": Fork(tmp_path / "parent", skip_batches=skip)}
+    loader = data()
+    assert trained_on(loader, None, **options) == unskipped[3 * skip :] != []
+    assert sorted(row for each in loader.dataset.sources.values() for row in each.read) == sorted(unskipped[3 * skip :])
+    assert trained_on_after_a_crash(data, tmp_path / "cut", **options) == unskipped[3 * skip :]
+
+
+def test_skipping_a_whole_epoch_repeats_no_validation_and_costs_no_patience(tmp_path):
+    def fit(**options):
+        return trainer_for(Weight()).fit(ones(2), ones(1), epochs=4, best=treadle.Best(patience=1), **options)
+
+    fit(run_dir=tmp_path, keep_every=2)
+    assert fit(start_from=Fork(tmp_path, 2, skip_batches=2))["step"] == [2, 4, 6]
+
+
+def test_an_epoch_that_is_skipped_from_step_0_steps_its_scheduler_without_a_warning(parent):
+    assert noisy_job().fit(start_from=Fork(parent, 0, skip_batches=4))["lr"] == pytest.approx([0.035, 0.0245])
+
+
+@on_purpose("lr-collapses")
+def test_a_scheduler_that_has_been_stepped_can_be_loaded_but_not_restarted_or_changed(tmp_path):
+    model = Weight()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    trainer = trainer_for(model, optimizer=optimizer, scheduler=halving(optimizer))
+    trainer.fit(ones(9), steps=4, keep_every=2, run_dir=tmp_path)
+    assert trainer.fit(ones(9), steps=3, start_from=Fork(tmp_path, 2))["lr"] == [0.25]
+    with pytest.raises(treadle.ResumeError, match="stepped by an earlier fit"):
+        trainer.fit(ones(9), steps=4, start_from=Fork(tmp_path, 2, restart_schedule=True))
+    optimizer.param_groups[0]["lr"] = 0.3
+    with pytest.raises(treadle.ResumeError, match="stepped by an earlier fit"):
+        trainer.fit(ones(9), steps=4, start_from=Fork(tmp_path, 2))
+
+
+def test_a_fork_that_trains_nothing_is_refused_or_says_so(parent, capsys):
+    with pytest.raises(treadle.ConfigError, match="count from the start of the parent"):
+        noisy_job().fit(steps=2, start_from=Fork(parent, 6))
+    noisy_job().fit(start_from=Fork(parent, 6, skip_batches=50))
+    assert "Nothing is left to train." in capsys.readouterr().out
+
+
+def test_step_0_of_a_fork(parent, tmp_path):
+    noisy_job().fit(run_dir=tmp_path / "late", start_from=Fork(parent, 8))
+    with pytest.raises(treadle.CheckpointError, match=r"has no step 0, as it began at step 8 of .*parent"):
+        noisy_job().fit(start_from=Fork(tmp_path / "late", 0))
+    noisy_job().fit(run_dir=tmp_path / "early", start_from=Fork(parent, 0, skip_batches=8))
+    noisy_job().fit(run_dir=tmp_path / "fork", steps=1, start_from=Fork(tmp_path / "early", 0))
+    assert record_of(tmp_path / "fork")["changes"] == [{"step": 0, "name": "skip_batches", "old": 8, "new": 0}]
+
+
+def test_a_fork_at_step_0_of_a_trainers_second_run_has_that_runs_batches(tmp_path):
+    def orders(*calls):
+        treadle.seed(0)
+        seen = []
+        trainer = trainer_for(Weight(), step=lambda model, batch: seen.append(batch.tolist()) or model(batch).mean())
+        for options in calls:
+            trainer.fit(treadle.Loader(torch.arange(9.0), 9, shuffle=True), epochs=1, **options)
+        return seen
+
+    first, second = orders({}, {"run_dir": tmp_path})
+    assert orders({"start_from": Fork(tmp_path, 0)}) == [second] != [first]
+
+
+def test_a_fork_that_was_killed_before_its_first_save_begins_again_and_leaves_no_best_model(parent, tmp_path):
+    for name in ("again", "other"):
+        with unittest.mock.patch.object(Checkpointer, "save", side_effect=Crash), pytest.raises(Crash):
+            noisy_job().fit(run_dir=tmp_path / name, start_from=Fork(parent, 6))
+    noisy_job().fit(run_dir=tmp_path / "again", start_from=Fork(parent, 6))
+    assert_equal(on_disk(tmp_path / "again"), on_disk(parent))
+    trainer_for(Weight()).fit(ones(2), epochs=1, run_dir=tmp_path / "other")
+    assert treadle.load_weights(Weight(), tmp_path / "other").w.item() == -2
+
+
+def test_a_fork_at_step_0_needs_no_intact_checkpoint(parent, tmp_path):
+    checkpoints(parent)[0].write_bytes(checkpoints(parent)[0].read_bytes()[:999])
+    noisy_job().fit(run_dir=tmp_path / "fork", start_from=Fork(parent, 0))
+    assert_equal(on_disk(tmp_path / "fork"), on_disk(parent))

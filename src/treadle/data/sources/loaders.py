@@ -189,12 +189,14 @@ class LoaderSource(_DatasetSource):
     def skip(self, seed: int, epoch: int, start: int, most: int, *, pin: bool = False) -> tuple[int, bool]:
         """Batches that are read by index need not be loaded, so one that cannot be loaded can be skipped too."""
         length = self.epoch_length
-        if length is None or self._stateful is not None or self.samplers or not is_map_style(self.data):
+        if length is None or self.samplers or not is_map_style(self.data):
             return super().skip(seed, epoch, start, most, pin=pin)
-        count = min(most, length - start)
-        if start + count == length:
+        self.open(seed, epoch, start)  # this loads no batch. It applies the saved state, and a Mix's new weights
+        self.close()
+        left = max(length - start, 0)
+        if most >= left:
             self._earlier = ()
-        return count, start + count == length
+        return min(most, left), most >= left
 
     def state_dict(self) -> dict[str, Any]:
         of_order = pipeline_of(self.data).order.state_dict() if self._may_be_keyed else {}

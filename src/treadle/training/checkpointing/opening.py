@@ -136,7 +136,8 @@ class Opener:
     ) -> None:
         """Make the directory's files those of the run as it is now, with nothing from after `last_step`."""
         run, directory, best = self.run, self.directory, self.run.best_file()
-        if best is None and directory.record.get("step") != directory.saved_step:  # as `record_unsaved` leaves it
+        # A best.pt without its checkpoint is left by `record_unsaved`, or by a fork that was killed as it began.
+        if best is None and (directory.record.get("step") != directory.saved_step or not directory.steps()):
             directory.remove_best()
         if not run.is_over:  # it trains on, so those weights are out of date
             directory.remove_final()

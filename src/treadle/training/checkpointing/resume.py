@@ -53,6 +53,8 @@ def resume(run: RunState, signature: Signature, checkpoint: dict[str, Any], fork
     accepts_schedule = "schedule" in accepted
     position = checkpoint["position"]
     replays = [_apply_new_settings(phase, saved, position, changed, accepts_schedule) for phase, saved in phases]
+    if fork is not None:
+        _refuse_used_schedules(run, fork, replays)
     _forget_outdated(run, checkpoint, changed)
     changes += run.state.micro_batch.changes_since(checkpoint.get("micro_batch"))  # which need no accepting
 
@@ -124,6 +126,16 @@ def _refuse_other_groups(run: RunState, checkpoint: Mapping[str, Any]) -> None:
             f"the optimizer has parameter groups that it lacked when {run.config.run_dir} was saved. "
             "Build it afresh, as at the start of the run. If a callback has renamed or replaced parameters since, "
             "end the run there, and begin another with the changed model."
+        )
+
+
+def _refuse_used_schedules(run: RunState, fork: Fork, replays: list[int]) -> None:
+    """A scheduler that is kept as the user has built it can be stepped on, but not back."""
+    is_used = any(phase.schedule is not None and phase.schedule.ticks for phase in run.state.phases)
+    if min(replays) < 0 or (fork.restart_schedule and is_used):
+        raise ResumeError(
+            "this fork changes or restarts the learning-rate schedule, and the Trainer's scheduler has been stepped by "
+            "an earlier fit. Build the optimizer, the scheduler and the Trainer afresh."
         )
 
 
