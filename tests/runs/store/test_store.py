@@ -668,3 +668,78 @@ def test_file_urls_and_windows_drives_are_local(given, path):
 )
 def test_only_credentials_are_left_out_of_a_url(given, shown):
     assert str(location_of(given)) == shown
+
+
+def test_an_exit_by_the_program_itself_waits_for_the_uploads(monkeypatch):
+    def leave():
+        gates[0].wait()
+        sys.exit(3)
+
+    gates, finish = [], writer.Uploader.finish
+    monkeypatch.setattr(writer.Uploader, "finish", lambda *arguments: gates[0].opened.set() or finish(*arguments))
+    with pytest.raises(SystemExit):
+        fit(9, at(1, lambda: gates.append(Gate("upload", "step-"))), at(7, leave))
+    assert weight() == -6
+    assert location_of(URL).runs()[0].status == "interrupted"
+
+
+def test_runs_in_a_folder_named_checkpoints_are_listed_and_a_run_above_them_leaves_them_alone():
+    below = f"{URL}/checkpoints/b"
+    fit(2, url=below)
+    assert [run.name for run in location_of("fake://host/runs").runs()] == [below]
+    fit(4)
+    assert weight(url=below) == -2
+
+
+def test_a_damaged_run_is_left_out_of_a_listing_with_a_note(capsys):
+    fit(2)
+    fit(2, url=f"{URL}-2")
+    Fake().rm(keys("runs/a/writers/"))
+    assert [run.name for run in location_of("fake://host/runs").runs()] == [f"{URL}-2"]
+    assert f"{URL} has checkpoints, but the list of its files" in capsys.readouterr().err
+
+
+def test_a_checkpoint_that_an_older_writer_prunes_during_its_download_is_not_taken_for_damaged():
+    def end_the_older(verb, path):
+        if verb == "download" and "step-00000002" in path:
+            up()
+            save(old, 5, Retention(1, frozenset({1})))
+            close_old()
+
+    old, close_old = begun()
+    for step in (1, 2):
+        save(old, step, Retention(1, frozenset({1})))
+    wait_for_step(2)
+    use_machine("other")
+    Fake.before = end_the_older
+    new = location_of(URL).to_write()
+    with new.owned():
+        assert new.latest()["position"]["step"] == 5
+
+
+def test_a_writer_that_ends_before_it_saves_leaves_a_checkpoint_that_arrived_while_it_started():
+    old, close_old = begun()
+    use_machine("other")
+    new = location_of(URL).to_write()
+    with new.owned():
+        assert new.steps() == []
+        save(old, 5, Retention(1))
+        close_old()
+        new.begin(-1, {})
+    assert reader().latest()["position"]["step"] == 5
+
+
+def test_a_shard_that_is_renamed_as_it_is_written_does_not_end_the_uploads(monkeypatch):
+    def with_a_renamed_file(copy, listed=writer.LocalCopy.checkpoint_files):
+        return [*listed(copy), (9, copy.path / "checkpoints/step-00000009.shards-0123abcd/.metadata.tmp")]
+
+    monkeypatch.setattr(writer.LocalCopy, "checkpoint_files", with_a_renamed_file)
+    fit(4)
+    assert weight() == -4
+
+
+def test_a_login_in_the_address_of_the_store_reaches_no_message():
+    down(PermissionError('Could not connect to the endpoint URL: "http://me:hunter2@proxy:9000/a?sig=hunter2"'))
+    with pytest.raises(treadle.TreadleError, match="http://proxy:9000/a") as caught:
+        fit(2)
+    assert "hunter2" not in str(caught.value)

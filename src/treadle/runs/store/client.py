@@ -111,7 +111,8 @@ class Store:
 
     def _explained(self, verb: str, error: Exception) -> StoreError:
         kinds = {kind.__name__ for kind in type(error).__mro__}
-        said = re.sub(r"(://\S+?)\?\S+", r"\1", self.url.hidden_in(str(error)))  # a query may be a signature
+        # It may quote another URL, such as the server's, with a login or a signature of its own.
+        said = re.sub(r"\w+://\S+", lambda url: str(Url(url[0])), self.url.hidden_in(str(error)))
         problem = f"cannot {verb} {self.url} ({type(error).__name__}: {' '.join(said.split())[:300]})."
         if kinds & _REFUSALS:
             return StoreError(f"{problem} Check the credentials. Training needs to list, read, write and delete there.")

@@ -25,6 +25,7 @@ _CLAIM = re.compile(rf"{WRITERS}/{_WRITER}")
 _MANIFEST = re.compile(rf"{WRITERS}/{_WRITER}-(\d+)\.json")
 _TAGGED = re.compile(rf".*[./]{_WRITER}(-\d+)?(\.[^./]*)?")
 _OF_A_STEP = re.compile(rf"{CHECKPOINTS}/step-(\d{{8,}})\.(pt|shards[^/]*/.+)")
+_CHECKPOINT_KEY = re.compile(rf"{CHECKPOINTS}/step-\d{{8,}}\.([^/]*|[^/]*shards[^/]*/.+)")  # tagged or damaged too
 _SAFE_NAME = re.compile(r"(?!(.*/)?\.\.(/|$))[^/\\:][^\\:]*")  # it stays inside the folder that it is downloaded to
 
 
@@ -104,7 +105,8 @@ def writer_of(key: str) -> Writer | None:
 
 def run_keys(store: Store) -> list[str]:
     """Returns the keys that may be this run's. Other folders may hold other runs."""
-    return [*store.files_in(""), *store.files_below(CHECKPOINTS), *store.files_in(media.FOLDER)]
+    checkpoints = [key for key in store.files_below(CHECKPOINTS) if _CHECKPOINT_KEY.fullmatch(key)]
+    return [*store.files_in(""), *checkpoints, *store.files_in(media.FOLDER)]
 
 
 def read_manifest(store: Store) -> Manifest:

@@ -4,9 +4,9 @@ import dataclasses
 import time
 from collections.abc import Iterator
 
-from treadle.core.errors import ConfigError, note
+from treadle.core.errors import CheckpointError, ConfigError, note
 from treadle.runs import media
-from treadle.runs.store.client import Store, patiently
+from treadle.runs.store.client import Store, StoreError, patiently
 from treadle.runs.store.layout import CHECKPOINTS, EVENTS, WRITERS
 from treadle.runs.store.local_copy import recent_media
 from treadle.runs.store.reader import StoreReader
@@ -46,6 +46,7 @@ def _candidates(store: Store) -> Iterator[Store]:
     folders = patiently(lambda: store.folders_in(""))
     if WRITERS in folders or CHECKPOINTS in folders:
         yield store
+    if WRITERS in folders:  # otherwise "checkpoints" may be what the user calls a folder of runs
         folders = [name for name in folders if name not in (WRITERS, CHECKPOINTS, EVENTS, media.FOLDER)]
     for name in folders:
         if not name.startswith("."):
@@ -53,7 +54,13 @@ def _candidates(store: Store) -> Iterator[Store]:
 
 
 def _read(store: Store, for_report: bool) -> StoredRun | None:
-    reader = StoreReader(store)
+    try:
+        reader = StoreReader(store)
+    except StoreError:
+        raise
+    except CheckpointError as error:  # which is no reason to withhold the other runs
+        note(str(error))
+        return None
     files = reader.manifest.files
     if (run := read_run(reader.path)) is None:
         if "run.json" in files and reader.steps():

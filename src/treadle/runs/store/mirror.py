@@ -59,7 +59,8 @@ class Mirror:
         """Returns the size of each checkpoint that the store lacks, by its step."""
         sizes = Counter[int]()
         for step, path in self._copy.checkpoint_files():
-            sizes[step] += path.stat().st_size
+            with contextlib.suppress(FileNotFoundError):  # the ranks may be writing the next one's shards
+                sizes[step] += path.stat().st_size
         whole = [step for step in sorted(sizes) if (self._copy.path / checkpoint_name(step)).is_file()]
         return {step: sizes[step] for step in whole if not self._is_sent(checkpoint_name(step))}
 
@@ -69,14 +70,16 @@ class Mirror:
         try:
             with writing(self._outbox):
                 stamps, frozen, is_all = self._freeze()
-            if is_last or max(steps_in(stamps), default=0) >= self._first_step:
-                self._commit(stamps, frozen, is_all)
+            ends_with_own_save = is_last and self.retention is not None
+            if max(steps_in(stamps), default=0) < self._first_step and not ends_with_own_save:
+                return True
+            self._commit(stamps, frozen, is_all)
         finally:
             shutil.rmtree(self._outbox, ignore_errors=True)
         with contextlib.suppress(StoreError):  # the run is safe, and a later sweep finds what this one leaves
             if is_last and is_all:
                 self._sweep(at_once=True)
-            elif self.sent.number and time.monotonic() >= self._swept_at + _GRACE_SECONDS:
+            elif time.monotonic() >= self._swept_at + _GRACE_SECONDS:
                 self._sweep(at_once=False)
         return is_all
 

@@ -70,6 +70,9 @@ class StoreWriter(RunDirectory):
                     if str(second) != str(error):
                         error.add_note(str(second))
                 raise
+            except SystemExit:  # as from a callback, or the program's own handler of a signal
+                self._finish_uploads()
+                raise
             else:
                 self._finish_uploads()
             finally:
@@ -139,16 +142,24 @@ class StoreWriter(RunDirectory):
         return super()._read(step)
 
     def _update_copy(self, store: Store) -> None:
-        """Download what resuming needs, apart from the checkpoint. A copy that is ahead of the store is kept."""
-        self._found = found = patiently(lambda: read_manifest(store))
-        current = [str(writer) for writer in patiently(lambda: claims(store)) if writer >= found.writer]
+        """Download what resuming needs. A copy that is ahead of the store is kept."""
+        self._found = patiently(lambda: read_manifest(store))
+        current = [str(writer) for writer in patiently(lambda: claims(store)) if writer >= self._found.writer]
         is_ahead = self._copy.writer in current and (self.path / "metrics.jsonl").is_file()
         shutil.rmtree(self.path / OUTBOX, ignore_errors=True)
         if not is_ahead:
             self._discard_copy()
-        names = [name for name in found.files if "/" not in name and not (is_ahead and name in REMOVABLE)]
+            self._fetch_newest_checkpoint(store)
+        names = [name for name in self._found.files if "/" not in name and not (is_ahead and name in REMOVABLE)]
         for name in sorted(names, key=lambda name: name.endswith(".pt")):
-            self._copy.fetch(store, found, name)
+            self._copy.fetch(store, self._found, name)
+
+    def _fetch_newest_checkpoint(self, store: Store) -> None:
+        """An older writer that is still alive may replace it during the download."""
+        while (steps := steps_in(self._found.files)) and not self._copy.fetch_checkpoint(store, self._found, steps[-1]):
+            before, self._found = self._found, patiently(lambda: read_manifest(store))
+            if self._found == before:  # it is lost, which `_read` reports
+                return
 
     def _discard_copy(self) -> None:
         """Empty a copy that the store has left behind. If it has work that was never uploaded, that is set aside."""
