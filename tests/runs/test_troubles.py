@@ -41,6 +41,8 @@ def results(tmp_path_factory):
         ("on_ranks", "end of the epoch", 3),
         ("on_ranks", "stream", 2),
         ("on_ranks", "stream of each rank", 2),
+        ("on_ranks", "outage", 2),
+        ("on_ranks", "outage in a mix", 3),  # it has read the records of step 3 already
         ("on_ranks", "iterable", 2),
         ("on_ranks", "own state", 0),
     ],
@@ -48,6 +50,7 @@ def results(tmp_path_factory):
 def test_a_load_error_saves_the_last_whole_step(results, scenario, case, step):
     for result in (each["errors"][case] for each in results(scenario)):
         assert "planted" in result["ended"]
+        assert ("tried 5 times" in result["ended"]) == ("outage" in case)
         assert (result["status"], result["saved"]) == ("failed", step)
         assert_equal(result["resumed"], result["reference"])
 
@@ -65,7 +68,12 @@ SIGNALLED = {
 
 @pytest.mark.parametrize(
     ("scenario", "case", "step"),
-    [*((each, *case) for each in ("alone", "on_ranks") for case in SIGNALLED.items()), ("on_ranks", "forkserver", 2)],
+    [
+        *((each, *case) for each in ("alone", "on_ranks") for case in SIGNALLED.items()),
+        ("on_ranks", "forkserver", 2),
+        ("alone", "caught", 0),
+        ("on_ranks", "caught", 2),
+    ],
 )
 def test_a_signal_during_loading_saves_the_last_whole_step(results, scenario, case, step):
     of_ranks = [each["signals"][case] for each in results(scenario)]
@@ -78,6 +86,10 @@ def test_a_signal_during_loading_saves_the_last_whole_step(results, scenario, ca
 @pytest.mark.parametrize("scenario", ["alone", "on_ranks"])
 def test_a_signal_during_loading_ends_a_run_without_a_directory(results, scenario):
     assert {each["signals"]["no directory"]["ended"] for each in results(scenario)} == {"SystemExit: 143"}
+
+
+def test_a_signal_ends_a_rank_that_waits_for_the_others_to_start(results):
+    assert results("starting") == [["SIGTERM", "SIGINT"] * 2]
 
 
 def test_sighup_and_sigusr1_save_unless_the_program_has_a_use_for_them(results):

@@ -30,7 +30,8 @@ from tests.distributed.scenarios import Flowing, attempt, barrier, example, job,
 from tests.helpers import Augmented, Crash, Hooks, assert_gone, checkpoints, on_disk
 from treadle import Loader, rank, ranks
 from treadle.cli.main import main
-from treadle.data import Stream
+from treadle.data import Mix, Stream
+from treadle.data.fetching import retries
 from treadle.data.workers import pool
 from treadle.distributed.groups import control_group
 from treadle.runs.directory import RunDirectory
@@ -75,6 +76,14 @@ class Trapped(Augmented):
         if index == self.index:
             spring(self.action)
         return super().__getitem__(index)
+
+
+class Forgiving(Trapped):
+    def __getitem__(self, index):
+        try:
+            return super().__getitem__(index)
+        except BaseException:
+            return super().__getitem__(0)
 
 
 def spring(action):
@@ -165,7 +174,25 @@ def stream(shards):
     return Loader(Stream(shards, shard, shuffle=True, buffer=3, transform=example), 3, collate_fn=failing_collate)
 
 
+def in_an_outage(is_mixed):
+    """The last rank gets no further record from any shard, however often it tries."""
+
+    def read(number):
+        for record in shard(number):
+            if rank() == ranks() - 1 and is_due():
+                raise ConnectionError("planted")
+            yield record
+
+    def streamed(shards):
+        return Stream(shards, read, shuffle=True, buffer=3, transform=example, lanes=2)
+
+    sources = {"a": streamed(range(6)), "b": streamed(range(6, 12))}
+    return Loader(Mix(sources, {"a": 2, "b": 1}, size=60) if is_mixed else sources["a"], 3)
+
+
 def load_errors():
+    retries.WAITS = (0, 0, 0, 0)
+
     def loader(**options):
         return lambda: Loader(Augmented(26), 4, collate_fn=failing_collate, **options)
 
@@ -185,6 +212,8 @@ def load_errors():
         "end of the epoch": met("end", stock, step=3),
         "stream": met("stream", lambda: stream(range(5))),
         "stream of each rank": met("own", lambda: stream(range(6)[rank() :: 2])),
+        "outage": met("outage", lambda: in_an_outage(is_mixed=False)),
+        "outage in a mix": met("mix", lambda: in_an_outage(is_mixed=True)),
         "iterable": met("iterable", iterable),
         "own state": met("state", lambda: Loader(Counting(crash), 4)),
     }
@@ -198,7 +227,7 @@ def signals():
         context = "forkserver" if rank() and Path("trap").exists() else "fork"
         return Loader(Trapped(signal_all), 4, num_workers=1, multiprocessing_context=context)
 
-    def starting():
+    def being_started():
         return stock(Augmented(26), worker_init_fn=lambda _: is_due() and spring(signal_all))
 
     def dying():
@@ -210,9 +239,10 @@ def signals():
     stop_requests._STUCK_SECONDS = 0.1
     return results | {
         "stock workers": met("stock", lambda: stock(Trapped(signal_all))),
-        "starting": met("starting", starting, step=4),
+        "starting": met("starting", being_started, step=4),
         "hung worker": met("worker", lambda: Loader(Trapped(signal_ranks), 4, num_workers=1)),
         "hung rank": met("rank", lambda: Loader(Trapped(signal_ranks), 4, on_error="skip")),
+        "caught": met("caught", lambda: Loader(Forgiving(signal_ranks), 4)),
         "validation": met(
             "valid", lambda: Loader(Augmented(26), 4), step=4, valid=lambda: Loader(Trapped(dying, 2, 5), 2)
         ),
@@ -356,6 +386,25 @@ def commands():
     }
 
 
+def starting():
+    """A signal to a rank that waits for the other, which never starts."""
+
+    def signalled(own_rank, number):
+        port = free_port()
+        if (child := os.fork()) == 0:
+            os.environ.update(RANK=str(own_rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+            signal.alarm(60)  # a hang is a failure
+            job().fit(run_dir="run")
+        store = dist.TCPStore("127.0.0.1", port, is_master=own_rank == 1, wait_for_workers=False)
+        if own_rank == 1:
+            store.wait(["treadle/asks/1"])
+        os.kill(child, number)
+        return signal.Signals(-os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])).name
+
+    return [signalled(own_rank, number) for own_rank in (0, 1) for number in (signal.SIGTERM, signal.SIGINT)]
+
+
 def on_ranks():
     dist.init_process_group("gloo", timeout=datetime.timedelta(hours=3))
     cpu = torch.device("cpu")
@@ -399,5 +448,6 @@ if __name__ == "__main__":
     RunDirectory.write_report = lambda *_, **__: None  # which would take most of the time
     run(alone)
     run(commands)
+    run(starting)
     run(closed_terminal)
     run(on_ranks, 2)

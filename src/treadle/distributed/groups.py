@@ -2,8 +2,11 @@
 
 import atexit
 import contextlib
+import signal
+import threading
 import time
 import uuid
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -25,25 +28,11 @@ def join_ranks() -> None:
 
 def control_group(device: torch.device) -> Any:
     """The gloo group for small messages. On an accelerator's group, reading one would wait for all queued work."""
-    if not dist.is_initialized():
-        from torch.distributed.rendezvous import rendezvous  # some builds of torch have none
-
-        store, rank, world_size = next(rendezvous("env://"))
-        backend = dist.Backend.default_device_backend_map[device.type]
-        backends = "gloo" if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}"
-        dist.init_process_group(backends, store=_fresh_store(store, rank, world_size), rank=rank, world_size=world_size)
-        atexit.register(_close)
     if dist.group.WORLD not in _control:
-        _control.clear()
-        atexit.register(_control.clear)  # a group that outlives the interpreter aborts the process
-        # Torch gives a new group the store of the default one, and has no argument for another.
-        known = torch_compat.group_stores()
-        backend, store = known[world := dist.group.WORLD]
-        known[world] = backend, _fresh_store(store, dist.get_rank(), dist.get_world_size())
-        try:
-            _control[world] = dist.new_group(backend="gloo", timeout=_chosen_timeout(world))
-        finally:
-            known[world] = backend, store
+        with _killed_by_ctrl_c():
+            if not dist.is_initialized():
+                _make_default_group(device)
+            _make_control_group()
     return _control[dist.group.WORLD]
 
 
@@ -56,6 +45,39 @@ def roll_call(name: str, seconds: float) -> list[int]:
         time.sleep(seconds)
         present.update(map(int, store.get(f"treadle/{name}").split()))
     return sorted(present)
+
+
+@contextlib.contextmanager
+def _killed_by_ctrl_c() -> Iterator[None]:
+    """Torch waits for the other ranks in C++, where no KeyboardInterrupt can be raised."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as stack:
+        if is_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_DFL))
+        yield
+
+
+def _make_default_group(device: torch.device) -> None:
+    from torch.distributed.rendezvous import rendezvous  # some builds of torch have none
+
+    store, rank, world_size = next(rendezvous("env://"))
+    backend = dist.Backend.default_device_backend_map[device.type]
+    backends = "gloo" if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}"
+    dist.init_process_group(backends, store=_fresh_store(store, rank, world_size), rank=rank, world_size=world_size)
+    atexit.register(_close)
+
+
+def _make_control_group() -> None:
+    _control.clear()
+    atexit.register(_control.clear)  # a group that outlives the interpreter aborts the process
+    # Torch gives a new group the store of the default one, and has no argument for another.
+    known = torch_compat.group_stores()
+    backend, store = known[world := dist.group.WORLD]
+    known[world] = backend, _fresh_store(store, dist.get_rank(), dist.get_world_size())
+    try:
+        _control[world] = dist.new_group(backend="gloo", timeout=_chosen_timeout(world))
+    finally:
+        known[world] = backend, store
 
 
 def _chosen_timeout(group: Any) -> timedelta | None:

@@ -39,6 +39,7 @@ class Signals:
 
     def __init__(self) -> None:
         self.received: int | None = None
+        self.has_interrupted = False
         self._previous: dict[int, Any] = {}
         self._process = os.getpid()
         self._is_stuck: Callable[[], bool] = lambda: False
@@ -76,7 +77,7 @@ class Signals:
         if number == self.received == signal.SIGINT:  # a second Ctrl-C
             raise KeyboardInterrupt
         is_first, self.received = self.received is None, number
-        if not is_first or os.name != "posix":
+        if not is_first or self._has_exited or os.name != "posix":
             return
         if callable(signal.getsignal(signal.SIGCHLD)):
             # A stock DataLoader's workers die of the same signal, and torch would raise that mid-step.
@@ -93,6 +94,7 @@ class Signals:
 
     def _interrupt_if_stuck(self, *_: object) -> None:
         if self._is_stuck():  # the main thread may have moved on since the other looked
+            self.has_interrupted = True
             raise Interrupted  # not an Exception, which a Loader might take for a bad example, and skip
 
 

@@ -566,6 +566,13 @@ def test_the_commands_take_a_url(capsys, monkeypatch):
     assert sorted(os.listdir()) == ["cache", "report.html", "w.safetensors"]
 
 
+def test_the_slurm_script_can_read_a_status_at_a_url(capsys):
+    fit(9, stop_at(2))
+    capsys.readouterr()
+    assert main(["runs", URL, "--json"]) == 0
+    assert '"status": "stopped"' in capsys.readouterr().out
+
+
 def test_an_export_from_a_url_goes_to_the_working_directory_and_a_comparison_refuses_a_url():
     fit(2)
     assert treadle.export("fake://me:hunter2@host/runs/a") == Path("model.safetensors")

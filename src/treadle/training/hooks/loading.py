@@ -53,12 +53,18 @@ class GuardedWindows(WindowSource):
         if self._puts_back:
             self._put_back = self.source.bookmark()
         self._is_loading = True
-        read = functools.partial(super().read, position)
+        read = functools.partial(self._read, position)
         window = self._requests.unless_stuck(read) if self._stays_whole else read()
         self._is_loading = False
         # An empty window makes no step, so the ranks would not meet in it.
         if not window.batches or (self._puts_back and (position.step == self._first_step or self._forward_has_state)):
             self._communicator.barrier()
+        return window
+
+    def _read(self, position: RunPosition) -> Window:
+        window = super().read(position)
+        if self._requests.has_given_up and self._communicator.world_size == 1:
+            self._stays_whole = False  # the data has moved past batches that are not used, and only ranks put them back
         return window
 
     @functools.cached_property

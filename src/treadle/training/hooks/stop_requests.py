@@ -46,6 +46,11 @@ class StopRequests:
     def wants_save(self) -> bool:
         return bool(self._flags()[_SAVE])
 
+    @property
+    def has_given_up(self) -> bool:
+        """Whether loading has been interrupted on this rank."""
+        return self._signals.has_interrupted
+
     def raise_if_signalled(self) -> None:
         if self.signal is not None:
             raise Interrupted
@@ -58,7 +63,10 @@ class StopRequests:
         """Return `load()`. If it hangs after a signal, make it fail, which the other ranks hear of as of any error."""
         self._loading_since = time.monotonic()
         try:
-            return load()
+            loaded = load()
+            if self.has_given_up:  # a bare `except:` in the dataset has caught that, and may have put in a substitute
+                raise Interrupted
+            return loaded
         except Interrupted as error:
             raise DataError("loading was given up, since a signal has asked the run to end.") from error
         finally:
