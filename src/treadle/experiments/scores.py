@@ -1,20 +1,22 @@
 """`treadle eval`: scoring a run's weights on its job's test sets, or else on its validation sets."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.core.errors import ConfigError, warn
+from treadle.core.errors import CheckpointError, ConfigError, warn
 from treadle.core.modules import bare_state
 from treadle.data.encoding import check_agreement
 from treadle.data.sources.factory import source_for
 from treadle.diagnose.report import Report, columns
 from treadle.experiments.recipe_run import RecipeRun
 from treadle.experiments.weights import load_weights
-from treadle.runs.checkpoint import read_checkpoint
+from treadle.runs.checkpoint import DamagedFile, read_checkpoint
 from treadle.runs.directory import FINAL
 from treadle.runs.shards.reading import read_tensors
+from treadle.training.checkpointing.frozen import frozen_mismatch
 from treadle.training.job import Job
 from treadle.training.step.weights import load_bare_state
 from treadle.training.trainer import engine_of
@@ -70,11 +72,20 @@ def _load_loss_weights(run: RecipeRun, job: Job) -> None:
     loss = engine_of(job.trainer).state.modules.get("loss_fn")
     if loss is None or not (live := bare_state(loss)):
         return
-    best = run.directory.file("best.pt")
-    saved = (read_checkpoint(best) if best else run.directory.latest()) or {}
+    saved = _file_with_best(run)
+    if problem := frozen_mismatch(live, saved.get("left_out", {}).get("loss_fn", {}), "loss_fn"):
+        raise CheckpointError(f"{run.name} {problem}")
     weights = ((saved.get("best") or {}).get("best") or saved).get("loss_fn", {})
     read_tensors(weights, live)
     load_bare_state(loss, live | weights)  # frozen ones may have been left out
+
+
+def _file_with_best(run: RecipeRun) -> dict[str, Any]:
+    """The content of best.pt, or else of the newest checkpoint."""
+    if best := run.directory.file("best.pt"):
+        with contextlib.suppress(DamagedFile):  # `load_weights` has warned of it
+            return read_checkpoint(best)
+    return run.directory.latest() or {}
 
 
 def _compare_with_record(run: RecipeRun, scores: Mapping[str, float]) -> None:
