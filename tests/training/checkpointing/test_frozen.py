@@ -132,6 +132,17 @@ def test_a_model_that_has_trained_in_this_process_is_not_taken_for_the_one_that_
     assert_equal(weights("run", "last"), finished(job(callback, best=None))["model"])
 
 
+@pytest.mark.parametrize("trains", ["until step 4", "from step 4"])
+def test_what_a_fit_without_a_directory_has_trained_is_saved_even_inside_another_model(trains):
+    model = probe()
+    model.twin.bias.requires_grad_(trains == "until step 4")
+    job(at(step_4=lambda model: model.twin.bias.requires_grad_(trains == "from step 4")), model=model, best=None).fit()
+    model.twin.requires_grad_(False)
+    job(model=(outer := nn.Sequential(model))).fit(run_dir="run", save_frozen=False)
+    assert set(last()["left_out"]["model"]) == {"0.base.weight", "0.base.bias", "0.twin.weight"}
+    assert_equal(treadle.load_weights(nn.Sequential(probe()), "run").state_dict(), outer.state_dict())
+
+
 @on_purpose("params-not-optimized")
 def test_what_on_start_freezes_and_what_no_optimizer_has_are_left_out_too():
     model = probe().requires_grad_(True)
@@ -160,7 +171,7 @@ def test_a_loss_with_a_frozen_network_is_left_out_too():
 
     fitted(1, "run")
     assert last()["loss_fn"] == {}
-    with pytest.raises(treadle.ResumeError, match=r"features\.bias"):
+    with pytest.raises(treadle.ResumeError, match=r'from the loss_fn, and there "features\.bias"'):
         fitted(2, "run", shift=1.0)
     assert_equal(fitted(2, "run"), fitted(2, None))
 

@@ -221,7 +221,11 @@ class NoCheckpointer(Checkpointer):
         else:
             signature = run.communicator.broadcast(signature_of(run))
             progress.say(str(start_fork(run, run.config.start_from, signature, seed_is_declared)))
-        yield
+        run.frozen.note_unsaved()
+        try:
+            yield
+        finally:
+            run.frozen.note_unsaved()  # again, for what callbacks have unfrozen
 
     def is_overdue(self) -> bool:
         return False

@@ -7,7 +7,7 @@ written to its `.data`. So a parameter is left out only for as long as it has th
 import copy
 import hashlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -28,6 +28,8 @@ _ROW = 1021  # odd, so that flipping the top bit of all of a row's numbers chang
 
 # The checksums of each model when its run began in this process. A `fit` that continues the run finds it trained.
 _AS_BUILT: weakref.WeakKeyDictionary[nn.Module, dict[_Place, bytes]] = weakref.WeakKeyDictionary()
+# For each layer, the parameters that a `fit` without a run directory has trained. No file has their values.
+_UNSAVED: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
 class FrozenWeights:
@@ -44,7 +46,9 @@ class FrozenWeights:
         model = self._state.model
         if is_new_run or model not in _AS_BUILT:
             # A callback may freeze more in on_start. Without `leaves_out`, this prepares for a later fit with it.
-            places = [place for place, p in self._parameters().items() if self._leaves_out or not p.requires_grad]
+            unsaved = {id(p) for layer, name, p in self._by_layer() if name in _UNSAVED.get(layer, ())}
+            untrained = {place: p for place, p in self._parameters().items() if id(p) not in unsaved}
+            places = [place for place, p in untrained.items() if self._leaves_out or not p.requires_grad]
             live = self._live_weights() if places else {}
             values: dict[_Place, Any] = {(root, name): live[root].get(name) for root, name in places}
             _AS_BUILT[model] = {place: _checksum(value) for place, value in values.items() if _is_plain(value)}
@@ -53,6 +57,13 @@ class FrozenWeights:
             if is_new_run:  # now, since the first save may be one that a signal has asked for
                 self._add_digests(self._at_rest())
 
+    def note_unsaved(self) -> None:
+        """Keep later runs from leaving out what is training now, in a run that saves nothing."""
+        busy = self._busy()
+        for layer, name, parameter in self._by_layer():
+            if id(parameter) in busy:
+                _UNSAVED.setdefault(layer, set()).add(name)
+
     def fill_in(self, checkpoint: dict[str, Any], *, best_is_whole: bool) -> None:
         """Give a checkpoint the weights that it left out, from the model, or refuse a model that has others."""
         if (left_out := checkpoint.get("left_out")) is None:
@@ -60,7 +71,7 @@ class FrozenWeights:
         self._checksums, self._digests = {}, {}  # what the run has once saved, it always saves
         for root, digests in left_out.items():
             live = bare_state(self._state.modules[root])
-            if problem := frozen_mismatch(live, digests):
+            if problem := frozen_mismatch(live, digests, root):
                 raise ResumeError(f"the checkpoint of step {checkpoint['position']['step']} {problem}")
             own = {name: live[name] for name in digests}
             checkpoint[root].update(own)
@@ -121,22 +132,31 @@ class FrozenWeights:
             for name, parameter in module.named_parameters(remove_duplicate=False)
         }
 
-    def _at_rest(self) -> set[_Place]:
-        """The parameters that no optimizer is updating, and that have no average."""
+    def _by_layer(self) -> Iterator[tuple[nn.Module, str, Tensor]]:
+        """Each parameter with its layer and its name there, which stay the same if the model is put inside another."""
+        for module in self._state.modules.values():
+            for layer in module.modules():
+                yield from ((layer, name, parameter) for name, parameter in layer.named_parameters(recurse=False))
+
+    def _busy(self) -> set[int]:
+        """The ids of the parameters that an optimizer is updating, or that have an average."""
         state = self._state
-        busy = {id(parameter) for parameter in state.optimized_parameters() if parameter.requires_grad}
-        busy |= set(map(id, state.average.parameters() if state.average else ()))
+        trained = [parameter for parameter in state.optimized_parameters() if parameter.requires_grad]
+        return set(map(id, [*trained, *(state.average.parameters() if state.average else ())]))
+
+    def _at_rest(self) -> set[_Place]:
+        busy = self._busy()
         return {place for place, parameter in self._parameters().items() if id(parameter) not in busy}
 
 
-def frozen_mismatch(live: Mapping[str, Any], digests: Mapping[str, str]) -> str | None:
+def frozen_mismatch(live: Mapping[str, Any], digests: Mapping[str, str], root: str = "model") -> str | None:
     """Says how a model's weights differ from those that were left out, if they do. All its ranks must call this."""
     if not (names := [name for name, expected in digests.items() if _differs(live.get(name), expected)]):
         return None
     others = f", as do {len(names) - 1} more" if len(names) > 1 else ""
     return (
-        f'was saved with save_frozen=False, so it takes its frozen weights from the model, and there "{names[0]}" '
-        f"differs from the run's{others}. Build the model afresh as that run did: from the same pretrained weights, "
+        f'was saved with save_frozen=False, so it takes its frozen weights from the {root}, and there "{names[0]}" '
+        f"differs from the run's{others}. Build the {root} afresh as that run did: from the same pretrained weights, "
         "in the same dtype, and after the same treadle.seed."
     )
 
