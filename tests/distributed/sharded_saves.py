@@ -123,6 +123,12 @@ def other_layouts():
     return fitted(job(built=by_columns()), run_dir="layouts", **SHARDED)
 
 
+def sharded_later():
+    treadle.seed(0)
+    job(stop_at(4), built=Model()).fit(run_dir="later", **SHARDED)
+    job(stop_at(5)).fit(run_dir="later", **SHARDED)
+
+
 def changed_on_one_rank():
     def change(trainer, record):
         if record["step"] == 4 and rank() == 1:

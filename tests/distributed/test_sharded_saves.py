@@ -28,7 +28,7 @@ def launch(count, folder, *names):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
     names = ["resuming", "in_a_store", "other_layouts", "changed_on_one_rank", "before_three", "troubles", "moments"]
-    first, second = launch(2, folder, *names, "killed")
+    first, second = launch(2, folder, "sharded_later", *names, "killed")
     assert (first[0], second[0]) == (0, -signal.SIGKILL), first[2][-5000:] + second[2][-5000:]
     return folder
 
@@ -103,6 +103,14 @@ def test_it_resumes_on_three_ranks_and_in_one_process(folder, results):
 
 def test_it_resumes_between_shards_of_columns_and_replicas(results):
     assert_close(results("other_layouts"), results("resuming")["whole"])
+
+
+def test_a_best_model_from_before_the_model_was_sharded_is_kept_in_shards(folder, results):
+    best = torch.load(checkpoints(folder / "later")[-1], weights_only=True)["best"]["best"]
+    assert best["model"]["head.weight"] == {"treadle.sharded": "best.best.model.head.weight"}
+    assert_close(
+        treadle.load_weights(saves.model(), folder / "later").state_dict(), results("resuming")["whole"]["model"]
+    )
 
 
 def test_all_ranks_refuse_other_frozen_weights(results):

@@ -1,5 +1,6 @@
 """Stored runs without frozen weights, and with shards, keep opening. Damage to their shards is noticed."""
 
+import io
 import json
 import pickle
 import shutil
@@ -51,6 +52,25 @@ def test_both_give_the_weights_of_a_new_run(which):
     build(stop_at(5)).fit(run_dir="new")
     for stored in ("format-2", "format-3"):
         assert_close(weights(FIXTURES / stored, which), weights("new", which))
+
+
+def test_a_reader_written_from_the_specification_gets_the_same_weights(shards):
+    checkpoint = torch.load(NEWEST, weights_only=True)
+    index = checkpoint["shards"]
+    files = {path.name: path.read_bytes() for path in (NEWEST.parent / index["folder"]).iterdir()}
+    assert index["files"] == {name: f"{zlib.crc32(content):08x}" for name, content in files.items()}
+    best, expected = checkpoint["best"]["best"]["model"], weights("run", "best")
+    assert best.keys() == expected.keys() - checkpoint.get("left_out", {}).get("model", {}).keys()
+    references = {name: value["treadle.sharded"] for name, value in best.items() if isinstance(value, dict)}
+    assert references
+    for name, key in references.items():
+        entry = index["tensors"][key]
+        whole = torch.zeros(entry["shape"], dtype=entry["dtype"])
+        for chunk in entry["chunks"]:
+            place = tuple(slice(at, at + size) for at, size in zip(chunk["offsets"], chunk["shape"], strict=True))
+            content = files[chunk["file"]][chunk["start"] :][: chunk["length"]]
+            whole[place] += torch.load(io.BytesIO(content), weights_only=True)
+        assert_equal(whole, expected[name])
 
 
 def flip_a_bit(path):

@@ -18,7 +18,7 @@ from treadle.core import torch_compat
 from treadle.core.batch import leaves_of, map_tensors
 from treadle.core.errors import CheckpointError
 from treadle.distributed.sharding import is_sharded, local, tied_key_of
-from treadle.runs.files import sync_folder, writing
+from treadle.runs.files import sync_folder
 from treadle.runs.shards.folders import checksum_of
 from treadle.runs.shards.reading import REFERENCE
 
@@ -48,6 +48,7 @@ class Shards:
         writer, planner = FileSystemWriter(folder, per_thread_copy_ahead=0), _Planner(self._items, copies)
         try:
             metadata = save({}, storage_writer=writer, planner=planner, process_group=group)
+            files = _all_checksums(folder, group)
         except CheckpointException as error:
             rank, (cause, _) = min(error.failures.items())
             raise _failure(folder, rank, cause) from error
@@ -55,7 +56,6 @@ class Shards:
             raise CheckpointError(f"cannot write {folder}, as a rank has gone: {error}") from error
         finally:
             copies.clear()  # torch keeps the planner until the garbage collector runs
-        files = _all_checksums(folder, group)
         tensors = {key: entry | {"chunks": _chunks(metadata, key)} for key, entry in self._entries.items()}
         return {"folder": folder.name, "files": files, "tensors": tensors}
 
@@ -108,8 +108,7 @@ def _all_checksums(folder: Path, group: Any) -> dict[str, str]:
     except OSError as error:
         own = error
     of_ranks: list[Any] = [None] * dist.get_world_size(group)
-    with writing(folder):
-        dist.all_gather_object(of_ranks, own, group)
+    dist.all_gather_object(of_ranks, own, group)
     for rank, each in enumerate(of_ranks):
         if isinstance(each, OSError):
             raise _failure(folder, rank, each)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from treadle.core.modules import bare_state
-from treadle.distributed.sharding import sharded_like
+from treadle.distributed.sharding import is_sharded, sharded_like
 from treadle.runs.shards.reading import read_tensors
 from treadle.training.state import TrainState
 from treadle.training.step.weights import copy_to_cpu
@@ -18,8 +18,9 @@ def read_own_shards(checkpoint: dict[str, Any], state: TrainState, *, best_is_wh
         live, of_best = bare_state(module), best.get(root, {})
         read_tensors(checkpoint.get(root, {}), live)
         read_tensors(of_best, {} if best_is_whole else live)
-        if checkpoint["format"] < 3:
-            of_best.update(copy_to_cpu({name: sharded_like(live.get(name), of_best[name]) for name in of_best}))
+        if not best_is_whole:  # it may have been saved whole
+            whole = [name for name, value in of_best.items() if not is_sharded(value)]
+            of_best.update(copy_to_cpu({name: sharded_like(live.get(name), of_best[name]) for name in whole}))
     parameters = state.parameters()
     read_tensors(checkpoint["ema"] or {}, parameters)
     for phase in checkpoint["updates"]:

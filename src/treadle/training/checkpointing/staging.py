@@ -94,8 +94,8 @@ class ShardedSaves:
         if not all(sees_it):
             raise ConfigError(
                 f"with save_sharded=True every rank writes to {probe.parent}, and rank {sees_it.index(False)} does not "
-                "share that folder with rank 0. Put it on a disk that all machines have at the same path, or leave "
-                "out save_sharded."
+                "share that folder with rank 0. Put it on a disk that all machines have at the same path (for a run "
+                "at a URL, by setting TREADLE_CACHE), or leave out save_sharded."
             )
 
 
