@@ -4,8 +4,6 @@ import functools
 import json
 import math
 import random
-import re
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +44,6 @@ from tests.helpers import (
     stop_at,
     trainer_for,
 )
-from treadle.cli.main import main
 from treadle.data import Arrays, ImageFolder, Mix, Stream
 from treadle.runs.logger import Logger
 
@@ -233,6 +230,37 @@ def test_a_wrong_label_is_found_though_the_mean_loss_stays_within_its_noise():
 
     result = explained(lambda: job_of(overlapping, plant, batch_size=32), STEP)
     assert (result.cause, result.examples) == ("wrong label", [index_at(batch_size=32)])
+
+
+def with_own_losses(losses, *, usual=0.5, calm=0.5, step=STEP):
+    """A job whose examples have planted squared errors: 4 at first, then `usual`, and `losses` in the step's rows."""
+    errors = torch.full((STEPS, 16), usual)
+    errors[:12], errors[step - 3, 0] = 4.0, calm
+    errors[13::3] *= 2  # so the mean loss is noisy
+    errors[step - 1] = torch.tensor(losses + [0.0] * (16 - len(losses)))
+    treadle.seed(0)
+    model = nn.Linear(1, 1, bias=False)
+    data = Arrays(torch.zeros(STEPS * 16, 1), errors.sqrt().view(-1, 1))
+    return treadle.Job(trainer_for(model, nn.MSELoss()), treadle.Loader(data, 16), epochs=1)
+
+
+def test_a_wrong_label_that_stands_out_is_found_though_its_batch_was_easy():
+    result = explained(lambda: with_own_losses([0.0, 0.0, 12.0]), STEP)
+    assert (result.cause, result.examples) == ("wrong label", [(STEP - 1) * 16 + 2])
+
+
+def test_an_example_that_is_about_as_hard_as_another_is_named_but_not_blamed():
+    result = explained(lambda: with_own_losses([0.0, 0.0, 12.0], calm=9.0), STEP)
+    assert (result.cause, result.examples, result.fork) == (None, [], None)
+    assert f"The hardest is example {(STEP - 1) * 16 + 2}, with a loss of about 12." in str(result)
+
+
+@pytest.mark.parametrize(
+    ("losses", "usual"), [([3.0] * 16, 0.5), ([0.09], 0.001)], ids=["a harder batch", "an error below the first ones"]
+)
+def test_a_step_that_only_strays_a_little_blames_nothing(losses, usual):
+    result = explained(lambda: with_own_losses(losses, usual=usual, calm=usual), STEP)
+    assert (result.reproduced, result.cause, result.examples) == (True, None, [])
 
 
 def test_several_culprits_without_odd_values_are_all_found():
@@ -516,11 +544,52 @@ def test_a_fork_that_meets_the_next_fault_is_explained_in_turn(start):
     assert build().fit(run_dir="third", start_from=result.fork)["step"][-1] == start + STEPS - STEP - 4
 
 
-def test_the_printed_commands_work(capsys):
-    Path("recipe.py").write_text(
-        "from tests.diagnose.test_explain import with_nan\ndef build():\n    return with_nan()"
-    )
-    assert main(["train", "recipe.py", "--run-dir", "my run"]) != 0
-    assert main(shlex.split(re.search("treadle (explain recipe.py.*)", capsys.readouterr().err)[1])) == 0
-    assert main(shlex.split(re.search("treadle (train recipe.py.*)", capsys.readouterr().out)[1])) == 0
-    assert log_of("NEW")[-1]["step"] == 20 + STEPS - STEP
+def test_a_fork_leaves_the_steps_before_it_to_its_parent():
+    def build(**options):
+        return job_of(amounts, target_of(-999), **options)
+
+    trained(build())
+    trained(build(start_from=treadle.Fork("run", 40)), "fork")
+    assert [line["spike_step"] for line in log_of("fork") if "spike_step" in line] == [STEP]
+    assert treadle.explain(build(), "fork").step is None
+    assert "treadle explain" not in Path("fork/report.html").read_text()
+    with pytest.raises(treadle.ConfigError, match=f"forked from run at step 40, so step {STEP} is that run's"):
+        treadle.explain(build(), "fork", STEP)
+
+
+@pytest.mark.parametrize(("start", "skipped"), [(20, 0), (0, 2)])
+def test_a_fork_whose_rate_is_too_high_is_sent_back_to_its_own_start(start, skipped):
+    trained(job_of(amounts, sgd=0.05))
+    trained(job_of(amounts, sgd=1e12, start_from=treadle.Fork("run", start, skip_batches=2)), "fork")
+    result = treadle.explain(job_of(amounts, sgd=1e12), "fork")
+    assert (result.cause, result.fork) == ("learning rate too high", treadle.Fork("fork", start, skipped))
+    assert "Once that is changed" in str(result)
+
+
+@pytest.mark.parametrize("option", [{"save_frozen": False}, {"save_sharded": True}], ids=str)
+def test_a_run_is_explained_from_any_kind_of_checkpoint(option):
+    def build():
+        return with_nan(layer=(0, lambda: nn.Linear(6, 6).requires_grad_(False)), **option)
+
+    result = explained(build)
+    assert (result.examples, result.fork.step) == ([index_at()], 20)
+
+
+def test_the_replay_validates_on_as_many_batches_as_the_run_did():
+    read = []
+
+    class Valid:
+        def __iter__(self):
+            for number in range(5):
+                read.append(number)
+                yield torch.ones(2, 6), torch.ones(2, 1)
+
+    def build():
+        job = with_nan(validate_every=10)
+        return treadle.Job(job.trainer, job.train, Valid(), **job.options)
+
+    with pytest.raises(treadle.NonFiniteError):
+        build().fit(run_dir="run", validate_batches=1)
+    furthest = max(read)
+    assert treadle.explain(build(), "run").reproduced
+    assert max(read) == furthest < 4

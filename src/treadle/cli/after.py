@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import treadle
 from treadle import recipes
+from treadle.cli.explain import explain_run
 from treadle.core import seeds
 from treadle.core.errors import ConfigError, DataError, TreadleError
 from treadle.core.ranks import rank
@@ -54,11 +54,12 @@ def run(options: argparse.Namespace) -> int:
         _predict(options)
         return 0
     with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
-        recorded = _recorded_run(_load(options.recipe), options)
+        recipe = _load(options.recipe)
+        recorded = _recorded_run(recipe, options)
         if options.command == "eval":
             result: Any = score(recorded)
         else:
-            result = treadle.explain(recorded.job(), recorded.run_dir, options.step)
+            result = explain_run(options.recipe, build_of(recipe), recorded, options.step)
     if rank() == 0:
         safe_print(json.dumps(result.as_dict(), indent=2) if options.json else str(result))
     return int(options.command == "explain" and result.step is not None and not result.reproduced)

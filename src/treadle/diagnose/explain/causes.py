@@ -15,6 +15,8 @@ from treadle.diagnose.explain.scene import Scene, Seen
 from treadle.diagnose.explain.search import Search
 from treadle.diagnose.explain.values import NO_ROW, OddValue, Place, odd_values
 
+_STANDS_OUT = 1.5  # times the error of any other example
+
 
 class Cause(enum.StrEnum):
     NON_FINITE_INPUT = "non-finite input"
@@ -39,6 +41,7 @@ class Finding:
         culprits: Worst first, each with any odd value that it holds.
         without: How the step went without them, if any example was left.
         control: An earlier step, and how its batches go with this step's weights.
+        hardest: In an ordinary step, the name of the example with the highest loss, and about what that is.
     """
 
     scene: Scene
@@ -48,6 +51,7 @@ class Finding:
     culprits: dict[Place, OddValue | None] = field(default_factory=dict)
     without: Reading | None = None
     control: tuple[Seen, Reading] | None = None
+    hardest: tuple[str, float] | None = None
 
     @property
     def blames_weights(self) -> bool:
@@ -83,20 +87,48 @@ class Examination:
         culprits = self._confirmed(list(self._odd)) or self._searched()
         if not culprits and is_usual:
             return Finding(scene, None)
+        if self._is_noise(culprits):
+            return self._of_usual_step()
         if not culprits and reading.is_finite:
             return self._found(Cause.BAD_BATCH, self._batches.places)
         return self._found(self._cause_of(culprits), culprits)
 
+    def _is_noise(self, culprits: list[Place]) -> bool:
+        """Whether a step that the log does not mark has only strayed as some steps of any run do."""
+        levels = self._scene.levels
+        if self._is_marked or not self._reading.is_finite or not self._is_loss_spike:
+            return False
+        if not culprits:
+            return self._reading.loss - levels.loss.usual < 3 * (levels.loss.limit - levels.loss.usual)
+        is_label = self._cause_of(culprits) is Cause.WRONG_LABEL and self._can_leave_out(culprits)
+        return is_label and self._own_loss(culprits) < (levels.first_loss or 0)
+
     def _of_usual_step(self) -> Finding:
         """One wrong label may hide in the noise of the mean. Its own loss is then far above an untrained model's."""
-        loss, (level, _, first_loss) = self._reading.loss, self._scene.levels
-        has_learnt = first_loss is not None and 0 < level.usual < first_loss / 2
-        if first_loss and has_learnt and loss > level.high and self._can_search:
-            worst = self._search.worst()
-            rest = self._reading_without(frozenset([worst])).loss
-            if rest + (loss - rest) * len(self._batches.places) > 2 * first_loss:
-                return self._found(self._cause_of([worst]), [worst])
-        return Finding(self._scene, None)
+        level, _, first_loss = self._scene.levels
+        if not (first_loss and 0 < level.usual < first_loss / 2 and self._can_search):
+            return Finding(self._scene, None)
+        errors = {} if self._batches.are_recollated else self._scene.errors_in(self._scene.window)
+        worst = max(errors, key=errors.__getitem__) if errors else self._search.worst()
+        own_loss = self._own_loss([worst])
+        if own_loss > 2 * first_loss and (self._reading.loss > level.high or self._stands_out(worst, errors)):
+            return self._found(self._cause_of([worst]), [worst])
+        if own_loss <= first_loss or self._batches.may_be_misnamed:
+            return Finding(self._scene, None)
+        return Finding(self._scene, None, hardest=(self._batches.name_of(worst), own_loss))
+
+    def _stands_out(self, worst: Place, errors: dict[Place, float]) -> bool:
+        """Whether no other example comes near this one, in its step or in those before."""
+        if not errors:
+            return False
+        others = [error for place, error in errors.items() if place != worst]
+        others += [error for each in self._scene.calm for error in self._scene.errors_in(each.window).values()]
+        return errors[worst] > _STANDS_OUT * max(others, default=math.inf)
+
+    def _own_loss(self, places: list[Place]) -> float:
+        """About the mean loss of some examples, from how far the step's falls without them."""
+        rest = self._reading_without(frozenset(places)).loss
+        return rest + (self._reading.loss - rest) * len(self._batches.places) / len(places)
 
     def _found(self, cause: Cause, culprits: list[Place] | None = None) -> Finding:
         origin = Origin() if self._reading.is_finite else self._origin

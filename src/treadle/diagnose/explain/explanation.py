@@ -64,11 +64,16 @@ def explain(job: Job, run_dir: str | os.PathLike[str], step: int | None = None) 
         return Explanation(None, False, verdict)
     if recorded.last_step is not None and step > recorded.last_step and step not in recorded.spikes:
         raise ConfigError(f"{recorded.name} ended at step {recorded.last_step}, so it has no step {step}.")
+    if step <= recorded.began:
+        raise ConfigError(
+            f"{recorded.name} was forked from {recorded.parent['run_dir']} at step {recorded.began}, so step {step} is "
+            "that run's. Explain it there."
+        )
     try:
         explanation, earlier = _explained(job, recorded, step, before=step)
     except Differs as difference:
         return Explanation(step, False, _not_reproduced(step, str(difference)))
-    if earlier is not None:
+    if earlier is not None and (earlier > recorded.began or not recorded.began):
         try:
             explanation, _ = _explained(job, recorded, step, before=earlier)
         except (Differs, ConfigError):  # the settings were changed in between, or the job is not fresh
@@ -120,11 +125,12 @@ def _fork_round(finding: Finding, replay: Replay, recorded: RecordedRun) -> Fork
     if finding.cause is None or (finding.cause is Cause.FP16_OVERFLOW and finding.scene.step != recorded.failed_step):
         return None
     if finding.blames_weights:
-        return Fork(recorded.name, recorded.saved_before(replay.watch.last_sound))
-    start = max(recorded.saved_before(finding.scene.step), replay.start)
+        start = recorded.saved_before(max(replay.watch.last_sound, recorded.began + 1))
+    else:
+        start = max(recorded.saved_before(finding.scene.step), replay.start)
     skipped = finding.scene.batches_read - replay.watch.batches_read[start] if finding.culprits else 0
     if not start:  # a fork from step 0 begins at the first batch, even if its parent had skipped some
-        skipped += (recorded.record.get("parent") or {}).get("skip_batches", 0)
+        skipped += recorded.parent.get("skip_batches", 0)
     return Fork(recorded.name, start, skip_batches=skipped)
 
 

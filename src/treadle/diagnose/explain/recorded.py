@@ -20,7 +20,9 @@ class RecordedRun:
 
     Attributes:
         record: run.json.
-        spikes: The size of each spike in the log, by its step.
+        parent: What that says of the run which this one is a fork of, if it is one.
+        began: The step at which it left its parent, or 0. The log's lines up to there are the parent's.
+        spikes: The size of each spike of its own, by its step.
     """
 
     def __init__(self, run_dir: str | os.PathLike[str]) -> None:
@@ -28,10 +30,12 @@ class RecordedRun:
         self.name, self._directory = str(location), location.to_read()
         path = self._directory.file("run.json")
         self.record = _parsed(b"" if path is None else path.read_bytes())
+        self.parent: dict[str, Any] = self.record.get("parent") or {}
+        self.began: int = self.parent.get("step", 0)
         self.spikes: dict[int, float] = {}
         self._saved = self._directory.steps()
         for line in self.lines():
-            if "spike_step" in line and "spike_size" in line:
+            if line.get("spike_step", 0) > self.began and "spike_size" in line:
                 self.spikes[int(line["spike_step"])] = line["spike_size"]
 
     @property

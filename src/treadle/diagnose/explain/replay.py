@@ -125,6 +125,8 @@ class Replay:
         job = self._job
         options: dict[str, Any] = dict.fromkeys(["run_dir", "start_from", "time_limit", "keep_every"])
         options["accept_changes"] = [each["name"] for each in self._accepted_changes()]
+        if limit := (self._experiment or {}).get("valid.validate_batches"):  # which may have been a flag
+            options["validate_batches"] = limit
         if job.valid and length_of(job.train) is None and job.options.get("validate_every") is None:
             return options | {"steps": None, "epochs": job.options.get("epochs") or self._end}
         return options | {"steps": self._end, "epochs": None}

@@ -5,14 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from treadle.core.batch import map_tensors
-from treadle.data.sources.windows import Window
+from treadle.data.sources.windows import Batch, Window
 from treadle.diagnose.explain.readings import Levels, Reading, has_finite_tensors, reading_of
+from treadle.diagnose.explain.values import Place
 from treadle.diagnose.snapshot import Snapshot
 from treadle.training.checkpointing.run_state import RunState
-from treadle.training.step.forward import ForwardPass
+from treadle.training.evaluation.measures import measure_for
+from treadle.training.step.forward import ForwardPass, Output
 from treadle.training.step.micro_step import with_micro_batches
 from treadle.training.step.phases import PhaseState
 from treadle.training.step.train_step import TrainStep
@@ -76,6 +79,23 @@ class Scene:
         self.undo()
         metrics = with_micro_batches(step, self.run.state.micro_batch).recompute_gradients(copy_of(window))
         return reading_of(metrics, phase, self.run.guard)
+
+    def errors_in(self, window: Window) -> dict[Place, float]:
+        """How far each row's prediction is from its target. It is empty if the outputs do not tell."""
+        positions = {batch.number: position for position, batch in enumerate(window.batches)}
+        errors: dict[Place, float] = {}
+
+        def measured(model: nn.Module, batch: Batch) -> tuple[Output, float]:
+            output, count = self.phase.forward(model, batch)
+            with torch.no_grad():
+                if (measure := measure_for(self.phase.forward, output, batch.examples)) is not None:
+                    targets = measure.targets(output.targets)
+                    own = measure.means(measure.losses(output.preds, targets), targets).tolist()
+                    errors.update({(positions[batch.number], row): e for row, e in enumerate(own, batch.first_row)})
+            return output, count
+
+        self.run_passes(window, wrap_forward=lambda _: measured)
+        return errors
 
 
 def copy_of(window: Window) -> Window:

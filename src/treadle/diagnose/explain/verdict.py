@@ -1,7 +1,6 @@
 """A finding in words: what happened, why, how that was confirmed, and what to do."""
 
 import math
-import shlex
 from collections.abc import Iterator
 
 from treadle.diagnose.explain.causes import Cause, Finding
@@ -53,6 +52,9 @@ def paragraphs_of(finding: Finding, asked: int) -> Iterator[str]:
     scene = finding.scene
     if finding.cause is None:
         yield f"Step {scene.step} was an ordinary one: {_numbers(finding, scene.reading)}. Nothing is to blame."
+        if finding.hardest is not None:
+            name, loss = finding.hardest
+            yield f"The hardest is {name}, with a loss of about {loss:.2g}. A wrong label could look like that."
         return
     if scene.step != asked and not finding.blames_weights:
         yield f"The trouble at step {asked} began at step {scene.step}."
@@ -68,12 +70,11 @@ def paragraphs_of(finding: Finding, asked: int) -> Iterator[str]:
 
 
 def way_round(finding: Finding, fork: Fork) -> Iterator[str]:
-    """How to go on, in Python and on the command line."""
+    """How to go on."""
     arguments = f"{str(fork.run_dir)!r}, step={fork.step}"
-    flags = ["--from", str(fork.run_dir), "--from-step", str(fork.step)]
     if fork.skip_batches:
         arguments += f", skip_batches={fork.skip_batches}"
-        flags += ["--skip-batches", str(fork.skip_batches)]
+    if finding.culprits:
         own = len(finding.scene.window.info.numbers)
         skipped = "that step's batch" if own == 1 else f"that step's {own} batches"
         if fork.skip_batches > own:
@@ -85,7 +86,6 @@ def way_round(finding: Finding, fork: Fork) -> Iterator[str]:
     else:
         yield f"Once that is changed, fork the run at step {fork.step} into a new directory."
     yield f"  job.fit(run_dir=NEW, start_from=treadle.Fork({arguments}))"
-    yield f"  treadle train recipe.py --run-dir NEW {shlex.join(flags)}"
 
 
 def _numbers(finding: Finding, reading: Reading) -> str:

@@ -32,7 +32,9 @@ def parent_of(run: StoredRun) -> str:
 
 def trouble_of(run: StoredRun, lines: list[Line]) -> dict[str, Any] | None:
     """Returns what went wrong, with the command that explains the step that failed, or else the worst spike."""
-    spikes, failed = sorted(_spikes(lines), key=lambda spike: -spike[1]), failed_step(run)
+    began = _as_step(run.section("parent").get("step")) or 0  # a fork's log begins with its parent's
+    spikes = sorted((spike for spike in _spikes(lines) if spike[0] > began), key=lambda spike: -spike[1])
+    failed = failed_step(run)
     sentences = [] if failed is None else [f"Step {failed:,} was not finite."]
     if spikes:
         count = "one spike," if len(spikes) == 1 else f"{len(spikes):,} spikes, the worst"

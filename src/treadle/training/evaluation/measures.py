@@ -15,6 +15,7 @@ from treadle.training.step.forward import Forward, LossForward, Output
 from treadle.training.step.losses import PADDING, KnownLoss
 
 _MANY_SCORES = 2**14  # in a batch. With fewer, a second softmax costs less than sharing the first
+_IN_CACHE = 2**17  # scores. A softmax over so many at a time needs no fresh memory, which is most of its cost
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class Classes:
 
     def losses(self, preds: Tensor, targets: Tensor) -> Tensor:
         """The loss for each of the `targets`, as that method gives them."""
+        rows = max(_IN_CACHE // preds[0].numel(), 1) if preds.is_cpu else len(preds)
+        return torch.cat(list(map(self._losses, preds.split(rows), targets.split(rows))))
+
+    def _losses(self, preds: Tensor, targets: Tensor) -> Tensor:
         logs = preds.float().log() if self.are_probabilities else preds.log_softmax(self.dim, dtype=torch.float32)
         if self.dim == 1:
             return F.nll_loss(logs, targets, ignore_index=-1, reduction="none")
