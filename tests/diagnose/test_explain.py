@@ -245,14 +245,14 @@ def with_own_losses(losses, *, usual=0.5, calm=0.5, step=STEP):
 
 
 def test_a_wrong_label_that_stands_out_is_found_though_its_batch_was_easy():
-    result = explained(lambda: with_own_losses([0.0, 0.0, 12.0]), STEP)
+    result = explained(lambda: with_own_losses([0.0, 0.0, 15.0]), STEP)
     assert (result.cause, result.examples) == ("wrong label", [(STEP - 1) * 16 + 2])
 
 
 def test_an_example_that_is_about_as_hard_as_another_is_named_but_not_blamed():
-    result = explained(lambda: with_own_losses([0.0, 0.0, 12.0], calm=9.0), STEP)
+    result = explained(lambda: with_own_losses([0.0, 0.0, 15.0], calm=12.0), STEP)
     assert (result.cause, result.examples, result.fork) == (None, [], None)
-    assert f"The hardest is example {(STEP - 1) * 16 + 2}, with a loss of about 12." in str(result)
+    assert f"The hardest is example {(STEP - 1) * 16 + 2}, with a loss of about 15." in str(result)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from treadle.diagnose.explain.scene import Scene, Seen
 from treadle.diagnose.explain.search import Search
 from treadle.diagnose.explain.values import NO_ROW, OddValue, Place, odd_values
 
-_STANDS_OUT = 1.5  # times the error of any other example
+_STANDS_OUT = 1.4  # times the error of any other example
 
 
 class Cause(enum.StrEnum):
@@ -111,7 +111,8 @@ class Examination:
         errors = {} if self._batches.are_recollated else self._scene.errors_in(self._scene.window)
         worst = max(errors, key=errors.__getitem__) if errors else self._search.worst()
         own_loss = self._own_loss([worst])
-        if own_loss > 2 * first_loss and (self._reading.loss > level.high or self._stands_out(worst, errors)):
+        is_rare = self._stands_out(worst, errors) if errors else self._reading.loss > level.high
+        if own_loss > 3 * first_loss and is_rare:
             return self._found(self._cause_of([worst]), [worst])
         if own_loss <= first_loss or self._batches.may_be_misnamed:
             return Finding(self._scene, None)
@@ -119,8 +120,6 @@ class Examination:
 
     def _stands_out(self, worst: Place, errors: dict[Place, float]) -> bool:
         """Whether no other example comes near this one, in its step or in those before."""
-        if not errors:
-            return False
         others = [error for place, error in errors.items() if place != worst]
         others += [error for each in self._scene.calm for error in self._scene.errors_in(each.window).values()]
         return errors[worst] > _STANDS_OUT * max(others, default=math.inf)

@@ -8,6 +8,7 @@ from treadle.diagnose.explain.layers import Origin
 from treadle.diagnose.explain.readings import Reading
 from treadle.diagnose.explain.values import OddValue
 from treadle.runs.fork import Fork
+from treadle.training.step.forward import LossForward
 
 _MOST_NAMED = 8
 
@@ -123,6 +124,8 @@ def _value(finding: Finding, odd: OddValue | None) -> str:
     if odd is None:
         return ""
     field = odd.field if odd.column is None else f"column {odd.column} of {odd.field}"
+    if odd.field == "batch[1]" and isinstance(finding.scene.phase.forward, LossForward):
+        field = f"column {odd.column} of the target" if odd.column else "the target"
     names = getattr(getattr(finding.scene.run.config.train.data, "dataset", None), "feature_names", ())
     if odd.field == "batch[0]" and odd.column is not None and odd.column < len(names):
         field = f'the feature "{names[odd.column]}"'
