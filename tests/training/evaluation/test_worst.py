@@ -75,6 +75,15 @@ def test_many_classes_cost_no_second_pass_over_the_scores():
     assert passes().count("aten::log_softmax") == 3
 
 
+def test_many_classes_of_a_step_function_are_measured_a_few_rows_at_a_time():
+    x, y, model = torch.randn(50, 4), torch.randint(10_000, (50,)), nn.Linear(4, 10_000)
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiled:
+        analysis = analysis_of(model, Loader(Arrays(x, y), 50), step=step_with(F.cross_entropy))
+    assert_worst(analysis, F.cross_entropy(model(x), y, reduction="none"), "cross-entropy")
+    rows = [event.input_shapes[0][0] for event in profiled.events() if event.name == "aten::log_softmax"]
+    assert rows == [50, 50, 13, 13, 13, 11]  # training, the validation's loss, and the report's
+
+
 def test_the_confusion_matrix_has_a_limit():
     def confusion(classes):
         batches = [(torch.randn(2, 1), torch.tensor([0, classes - 1]))]
