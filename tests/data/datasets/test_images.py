@@ -106,7 +106,7 @@ def test_a_class_has_one_number_in_training_and_validation_or_fit_refuses(loader
     train, trainer = ImageFolder("train"), classifier()
     with pytest.raises(treadle.ConfigError, match=r"class 1 is 'c' in valid, and 'b' in training.*classes="):
         trainer.fit(loader(train), loader(split(ImageFolder("valid"), 1)[1]), epochs=1)
-    with pytest.raises(treadle.ConfigError, match="ConcatDataset"):
+    with pytest.raises(treadle.ConfigError, match="class 1 is 'c' in a part of the dataset, and 'b' in another"):
         trainer.fit(loader(ConcatDataset([train, ImageFolder("valid")])), epochs=1)
     valid = ImageFolder("valid", classes=train.classes)
     trainer.fit(loader(train), loader(valid), epochs=1, run_dir="run")
