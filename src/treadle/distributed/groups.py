@@ -36,6 +36,18 @@ def control_group(device: torch.device) -> Any:
     return _control[dist.group.WORLD]
 
 
+def new_gloo_group() -> Any:
+    """A gloo group of all ranks, whose keys in the store no earlier start of the ranks has used."""
+    # Torch gives a new group the store of the default one, and has no argument for another.
+    known = torch_compat.group_stores()
+    backend, store = known[world := dist.group.WORLD]
+    known[world] = backend, _fresh_store(store, dist.get_rank(), dist.get_world_size())
+    try:
+        return dist.new_group(backend="gloo", timeout=_chosen_timeout(world))
+    finally:
+        known[world] = backend, store
+
+
 def roll_call(name: str, seconds: float) -> list[int]:
     """This rank, and those that call this with the same name before `seconds` have passed. It uses no collective."""
     present = {dist.get_rank()}
@@ -70,14 +82,7 @@ def _make_default_group(device: torch.device) -> None:
 def _make_control_group() -> None:
     _control.clear()
     atexit.register(_control.clear)  # a group that outlives the interpreter aborts the process
-    # Torch gives a new group the store of the default one, and has no argument for another.
-    known = torch_compat.group_stores()
-    backend, store = known[world := dist.group.WORLD]
-    known[world] = backend, _fresh_store(store, dist.get_rank(), dist.get_world_size())
-    try:
-        _control[world] = dist.new_group(backend="gloo", timeout=_chosen_timeout(world))
-    finally:
-        known[world] = backend, store
+    _control[dist.group.WORLD] = new_gloo_group()
 
 
 def _chosen_timeout(group: Any) -> timedelta | None:

@@ -10,8 +10,8 @@ import torch
 
 from treadle.core.batch import leaves_of
 from treadle.core.errors import ConfigError
-from treadle.distributed.background import background_group
 from treadle.distributed.communicator import Communicator
+from treadle.distributed.groups import new_gloo_group
 from treadle.distributed.sharding import gathered, is_sharded, local
 from treadle.runs.async_writer import AsyncWriter
 from treadle.runs.files import writing
@@ -60,11 +60,12 @@ class ShardedSaves:
         import treadle.runs.shards.writing  # noqa: F401, so that no save waits for the import
 
         self._refuse_separate_disks()
-        with background_group(self._communicator) as self._group:
-            try:
-                yield
-            finally:
-                self._group = None  # one that outlives the interpreter aborts the process
+        self._group = new_gloo_group()  # the thread's collectives must not mix with those of training
+        try:
+            yield
+        finally:
+            torch.distributed.destroy_process_group(self._group)
+            self._group = None  # one that outlives the interpreter aborts the process
 
     def stage(self, checkpoint: dict[str, Any], writer: AsyncWriter) -> Staged:
         """Copy this rank's part of a checkpoint."""
