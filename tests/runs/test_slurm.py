@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.distributed.launching import ENVIRONMENT, free_port
@@ -48,6 +49,12 @@ def wait_for(file, job):
         time.sleep(0.01)
 
 
+def warn(job):
+    """Slurm warns what srun has started. It cancels all of the job's processes, the script too."""
+    [step] = psutil.Process(job.pid).children()
+    step.send_signal(signal.SIGUSR1)
+
+
 def was_requeued():
     return Path("asked").exists() and Path("asked").read_text() == "requeue 7\n"
 
@@ -72,7 +79,7 @@ def _after_an_attempt():
         ("finished", 0, LIMIT, False),
         ("stopped early", 0, LIMIT, False),
         ("failed", 1, LIMIT, False),
-        ("running", 137, LIMIT, False),  # killed for its memory
+        ("running", 137, 0, False),  # killed for its memory
         ("interrupted", 1, 0, False),
         (None, 1, 0, False),  # failed before it began
         (None, 1, LIMIT, False),
@@ -99,9 +106,9 @@ def test_a_job_that_ends_by_itself_is_requeued_only_at_its_time_limit(status, ex
 def test_a_signalled_job_waits_for_the_save_and_is_requeued_only_after_the_warning(signals, status, is_requeued):
     awaited = "".join(f"trap 'touch {name}' {name}\n" for name in signals) + "touch waiting\n"
     awaited += "".join(f"until [ -e {name} ]; do sleep 0.01; done\n" for name in signals)
-    with submitted(f"{awaited}{recording(status) if status else ''}\nexit 1") as job:
-        for name in signals:  # Slurm warns the script alone, and cancels all of the job's processes
-            (os.kill if name == "USR1" else os.killpg)(job.pid, signal.Signals[f"SIG{name}"])
+    with submitted(f"{awaited}{recording(status) if status else ''}\nexit 1", LIMIT) as job:
+        for name in signals:
+            warn(job) if name == "USR1" else os.killpg(job.pid, signal.SIGTERM)
             wait_for(name, job)
         assert (job.wait(timeout=300), was_requeued()) == (1, is_requeued)
 
@@ -125,8 +132,8 @@ def build():
 @pytest.mark.slow
 def test_the_warning_reaches_a_real_run_through_torchrun():
     Path("recipe.py").write_text(RECIPE)
-    with submitted(f'exec "{sys.executable}" -m torch.distributed.run --local-addr=127.0.0.1 "$@"') as job:
-        job.send_signal(signal.SIGUSR1)
+    with submitted(f'exec "{sys.executable}" -m torch.distributed.run --local-addr=127.0.0.1 "$@"', LIMIT) as job:
+        warn(job)
         job.wait(timeout=300)
     assert was_requeued()
     assert json.loads(Path("runs/large/run.json").read_text())["status"] == "interrupted"

@@ -50,6 +50,16 @@ class Analysis:
             return None
         return confusion_of(self.targets, self.predicted, len(self.classes or ()))
 
+    def summary(self, *, is_in_order: bool) -> dict[str, Any]:
+        """A classifier's confusion matrix, if it has at most 100 classes, and ten worst examples, as JSON values."""
+        assert self.predicted is not None
+        assert self.targets is not None
+        columns = {"loss": self.losses, "target": self.targets, "predicted": self.predicted}
+        worst = [{"index": k} | {name: each[k].item() for name, each in columns.items()} for k in self.worst(10)]
+        matrix = self.confusion
+        listed = matrix.tolist() if matrix is not None and len(matrix) <= 100 else None
+        return {"confusion": listed, "worst": [each for each in worst if is_in_order and each["loss"] < torch.inf]}
+
 
 def confusion_of(targets: Tensor, predicted: Tensor, least: int = 0) -> Tensor | None:
     """A matrix of `least` classes or more, or None if there are too many. A negative target does not count."""
