@@ -278,6 +278,26 @@ def test_a_batch_that_is_wrong_throughout_is_not_taken_for_a_high_rate():
     assert (result.cause, result.examples) == ("bad batch", indices)
 
 
+def test_a_stretch_of_bad_data_that_has_spoilt_the_weights_is_not_taken_for_a_high_rate():
+    first, *later = ([index_at(step, row) for row in range(16)] for step in range(STEP, STEP + 4))
+
+    def plant(x, y, _):
+        y[torch.tensor([first, *later])] += 6
+
+    result = explained(lambda: job_of(amounts, plant), STEP + 3)
+    assert (result.step, result.cause, result.examples) == (STEP, "bad batch", first)
+
+
+def test_a_few_examples_are_not_confirmed_while_the_step_is_still_far_off_without_them():
+    indices = [index_at(row=row) for row in range(16)]
+
+    def plant(x, y, _):
+        y[indices[:12]] += 7
+        y[indices[0]] = 60
+
+    assert explained(lambda: job_of(amounts, plant), STEP).examples == indices
+
+
 def test_a_culprit_before_the_nearest_checkpoint_is_found():
     result = explained(lambda: job_of(amounts, target_of(1e4), sgd=0.05, save_every=1, keep_checkpoints=50))
     assert (result.step, result.examples, result.fork.step) == (STEP, [index_at()], STEP - 1)

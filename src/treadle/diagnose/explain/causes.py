@@ -99,7 +99,7 @@ class Examination:
         if self._is_marked or not self._reading.is_finite or not self._is_loss_spike:
             return False
         if not culprits:
-            return self._reading.loss - levels.loss.usual < 3 * (levels.loss.limit - levels.loss.usual)
+            return levels.loss.margins_above(self._reading.loss) < 3
         is_label = self._cause_of(culprits) is Cause.WRONG_LABEL and self._can_leave_out(culprits)
         return is_label and self._own_loss(culprits) < (levels.first_loss or 0)
 

@@ -16,7 +16,8 @@ from treadle.runs.fork import Fork
 from treadle.training.job import Job
 from treadle.training.trainer import engine_of
 
-_BY_EXTREME_VALUES = (Cause.EXTREME_INPUT, Cause.EXTREME_TARGET)
+# These can spoil the weights at a sound rate. If one wrong label does, the rate is too high.
+_BY_THE_DATA = (Cause.EXTREME_INPUT, Cause.EXTREME_TARGET, Cause.BAD_BATCH)
 # The others rest on a comparison with an earlier step, which the first step after a checkpoint lacks.
 _SELF_EVIDENT = (None, Cause.NON_FINITE_INPUT, Cause.NON_FINITE_TARGET, Cause.NON_FINITE_GRADIENT)
 
@@ -114,7 +115,7 @@ def _finding_of(watch: Watch, recorded: RecordedRun) -> Finding:
         finding = Examination(watch.first_non_finite).finding()
     if finding.blames_weights and watch.first_odd is not None:
         earlier = Examination(watch.first_odd).finding()
-        if earlier.cause in _BY_EXTREME_VALUES:
+        if earlier.cause in _BY_THE_DATA:
             return earlier
     if finding.cause is None and scene.step == recorded.failed_step:
         return Finding(scene, Cause.NON_FINITE_UPDATE)

@@ -75,6 +75,10 @@ class Level:
             return self.usual + 10 * max(map(abs, self.values), default=math.inf)
         return self.usual + max(3 * (self.high - self.usual), self.least_rise * abs(self.usual))
 
+    def margins_above(self, value: float) -> float:
+        """How far a value is above the usual, in units of the way from there to the limit."""
+        return (value - self.usual) / (self.limit - self.usual or math.inf)
+
     def _quantile(self, share: float) -> float:
         return sorted(self.values)[int(share * len(self.values))] if self.values else math.inf
 

@@ -63,7 +63,8 @@ class Search:
         if math.isinf(self._value):
             return math.isfinite(rest)
         excess = self._value - self._usual
-        return rest - self._usual <= max(min(self._margin, excess / 2), excess / 3)
+        leeway = min(excess / 3, max(10 * self._margin, excess / 100)) if self._margin else excess / 3
+        return rest - self._usual <= max(min(self._margin, excess / 2), leeway)
 
     def _least_effect(self, worst: float) -> float:
         """What a further example must add to be blamed: about as much as the worst, or a clear spike of its own."""

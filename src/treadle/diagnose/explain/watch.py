@@ -19,6 +19,7 @@ from treadle.training.step.phases import PhaseState
 
 _RECOVERED_AFTER = 5  # usual steps in a row
 _NEW_LEVEL_AFTER = 20  # unusual steps in a row
+_LEAP = 10  # margins of the loss's level
 _SUDDEN_GROWTH = 1.5  # of the weights' norm, in one update
 
 
@@ -49,7 +50,8 @@ class Watch:
     Attributes:
         scene: Of the step in question, once the replay has reached it.
         first_non_finite: An earlier step that left a NaN or an infinity in the model.
-        first_odd: An earlier step with extreme values in its batch, from which the run had not recovered.
+        first_odd: An earlier step with extreme values in its batch, or a leap of the loss, from which the run had
+            not recovered.
         last_sound: The last step before the trouble, or 0 if the replay has seen none.
         batches_read: How many the replay had read after each step.
     """
@@ -102,7 +104,8 @@ class Watch:
             self.first_non_finite = self.first_non_finite or scene()
         elif (odd := self.first_odd) is None:
             is_notable = not (course.calm and course.levels.allow(seen.reading))
-            if is_notable and odd_values(seen.window, [each.window for each in course.calm]):
+            has_leapt = course.levels.loss.margins_above(seen.reading.loss) > _LEAP
+            if has_leapt or (is_notable and odd_values(seen.window, [each.window for each in course.calm])):
                 self.first_odd, self._recovered = scene(), 0
         elif odd.phase is phase:
             limit = odd.levels.loss.limit if odd.levels.loss.values else odd.reading.loss
