@@ -298,6 +298,20 @@ def test_a_few_examples_are_not_confirmed_while_the_step_is_still_far_off_withou
     assert explained(lambda: job_of(amounts, plant), STEP).examples == indices
 
 
+def test_the_mistakes_of_weights_that_have_blown_up_are_not_taken_for_wrong_labels():
+    def blow_up(trainer, record):
+        if record["step"] == STEP - 4:
+            for parameter in trainer.model.parameters():
+                parameter.data *= 10
+
+    def plant(x, y, index):
+        x[index] = 1.2 * torch.eye(6)[y[index]] + 1.8 * torch.eye(6)[(y[index] + 1) % 4]  # just across a boundary
+
+    result = explained(lambda: job_of(table, plant, trainer={"callbacks": [Hooks(on_step=blow_up)]}), STEP)
+    assert (result.cause, result.examples) == ("learning rate too high", [])
+    assert "the weights have grown to" in str(result)
+
+
 def test_a_culprit_before_the_nearest_checkpoint_is_found():
     result = explained(lambda: job_of(amounts, target_of(1e4), sgd=0.05, save_every=1, keep_checkpoints=50))
     assert (result.step, result.examples, result.fork.step) == (STEP, [index_at()], STEP - 1)

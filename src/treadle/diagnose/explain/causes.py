@@ -15,6 +15,7 @@ from treadle.diagnose.explain.scene import Scene, Seen
 from treadle.diagnose.explain.search import Search
 from treadle.diagnose.explain.values import NO_ROW, OddValue, Place, odd_values
 
+_BLOWN_UP = 4  # times the weights' norm of a few steps ago
 _STANDS_OUT = 1.4  # times the error of any other example
 
 
@@ -130,6 +131,8 @@ class Examination:
         return rest + (self._reading.loss - rest) * len(self._batches.places) / len(places)
 
     def _found(self, cause: Cause, culprits: list[Place] | None = None) -> Finding:
+        if cause is Cause.WRONG_LABEL and self._scene.growth > _BLOWN_UP:  # every small mistake is then a confident one
+            return Finding(self._scene, Cause.LEARNING_RATE)
         origin = Origin() if self._reading.is_finite else self._origin
         if not culprits:
             control = self._control if cause is Cause.LEARNING_RATE else None

@@ -36,6 +36,7 @@ class Scene:
         levels: What was usual before it.
         calm: The last steps before it that were usual. If their batches go badly here too, the weights are at fault.
         was_unsettled: Whether the step before it was unusual, or the last update has enlarged the weights by much.
+        growth: By how many times the weights' norm has grown in the last few steps.
         last_rate: The learning rate of the update before it.
         batches_read: By the replay, up to the end of this window.
         data_state: Of the training data, before this window, if its keys can be found from that.
@@ -49,6 +50,7 @@ class Scene:
     levels: Levels
     calm: tuple[Seen, ...]
     was_unsettled: bool
+    growth: float
     last_rate: float | None
     batches_read: int
     data_state: Any

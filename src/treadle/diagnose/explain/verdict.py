@@ -137,6 +137,8 @@ def _confirmation(finding: Finding) -> str:
         them = "it" if len(finding.culprits) == 1 else "them"
         return f"Confirmed: with the step made again without {them}, {_numbers(finding, finding.without)}."
     blame = "" if finding.culprits else "No example is to blame."
+    if finding.control is None and finding.cause is Cause.LEARNING_RATE:
+        return f"{blame} In the last few steps, the weights have grown to {finding.scene.growth:.0f} times their size."
     if finding.control is None:
         return blame
     then, now = finding.control

@@ -20,6 +20,7 @@ from treadle.training.step.phases import PhaseState
 _RECOVERED_AFTER = 5  # usual steps in a row
 _NEW_LEVEL_AFTER = 20  # unusual steps in a row
 _LEAP = 10  # margins of the loss's level
+_GROWTH_STEPS = 20
 _SUDDEN_GROWTH = 1.5  # of the weights' norm, in one update
 
 
@@ -31,7 +32,7 @@ class _Course:
     calm: tuple[Seen, ...] = ()
     unusual: list[Reading] = field(default_factory=list)  # since the last usual step
     usual_in_a_row: int = _RECOVERED_AFTER
-    weights_norm: float = math.inf
+    weights_norms: tuple[float, ...] = (math.inf,)  # at the last few steps
 
     def add(self, seen: Seen) -> None:
         is_usual = self.levels.allow(seen.reading)
@@ -76,12 +77,14 @@ class Watch:
         self.move_to(window)
         course = self._courses[phase.name]
         weights_norm = float(nn.utils.get_total_norm([p.detach() for p in parameters_of(phase.optimizer)]))
-        was_unsettled = bool(course.unusual) or weights_norm > _SUDDEN_GROWTH * course.weights_norm
+        was_unsettled = bool(course.unusual) or weights_norm > _SUDDEN_GROWTH * course.weights_norms[-1]
+        is_young = window.info.step <= _GROWTH_STEPS + 10  # when weights that began at zero grow by any factor
+        growth = 1.0 if is_young else weights_norm / (min(course.weights_norms) or math.inf)
 
         def scene() -> Scene:
             weights = Snapshot(self._run.state.modules.values())
             weights.restore_gradients()
-            before = course.levels, course.calm, was_unsettled, phase.lr, self._read, self._data_state
+            before = course.levels, course.calm, was_unsettled, growth, phase.lr, self._read, self._data_state
             return Scene(self._run, phase, window, reading, *before, weights, undo)
 
         is_overflow = phase.scaler is not None and math.isfinite(reading.loss) and not math.isfinite(reading.norm)
@@ -97,7 +100,7 @@ class Watch:
         if is_usual and course.usual_in_a_row >= _RECOVERED_AFTER and not course.levels.has_diverged(reading.loss):
             self.last_sound = window.info.step
         course.add(seen)
-        course.weights_norm = weights_norm
+        course.weights_norms = (*course.weights_norms, weights_norm)[-_GROWTH_STEPS:]
 
     def _look_for_suspect(self, phase: PhaseState, seen: Seen, course: _Course, scene: Callable[[], Scene]) -> None:
         if not seen.reading.is_finite:
