@@ -18,7 +18,7 @@ from treadle.runs.directory import FINAL
 from treadle.runs.files import replacing
 from treadle.runs.location import RunLocation, local_path, location_of
 from treadle.runs.shards.reading import read_tensors
-from treadle.training.checkpointing.frozen import frozen_mismatch
+from treadle.training.checkpointing.frozen import frozen_mismatch, note_loaded
 from treadle.training.step.weights import load_bare_state, match_pruning
 
 M = TypeVar("M", bound=nn.Module)
@@ -50,6 +50,7 @@ def load_weights(model: M, run_dir: str | os.PathLike[str], which: Which = None)
         if problem := frozen_mismatch(live, left_out):
             raise CheckpointError(f"{location} {problem}")
         load_bare_state(model, weights)
+    note_loaded(model, location.path)
     return model
 
 

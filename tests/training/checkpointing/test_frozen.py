@@ -132,6 +132,22 @@ def test_a_model_that_has_trained_in_this_process_is_not_taken_for_the_one_that_
     assert_equal(weights("run", "last"), finished(job(callback, best=None))["model"])
 
 
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize("spelling", ["run", "run/../run"])
+def test_a_model_that_was_given_the_runs_own_weights_is_not_taken_for_the_one_that_was_built(first, spelling):
+    callback, _ = CHANGES["unfrozen and refrozen between saves"]
+    job(callback, stop_at(7), best=None).fit(run_dir="run", save_frozen=first)
+    model = treadle.load_weights(probe(), spelling)
+    job(callback, model=model, best=None).fit(run_dir="run", save_frozen=False)
+    assert_equal(weights("run", "last"), finished(job(callback, best=None))["model"])
+
+
+def test_frozen_weights_from_another_run_are_left_out():
+    job(CHANGES["unfrozen"][0], best=None).fit(run_dir="earlier")
+    job(model=treadle.load_weights(probe(), "earlier")).fit(run_dir="run", save_frozen=False)
+    assert set(last()["left_out"]["model"]) == BASE
+
+
 @pytest.mark.parametrize("trains", ["until step 4", "from step 4"])
 def test_what_a_fit_without_a_directory_has_trained_is_saved_even_inside_another_model(trains):
     model = probe()

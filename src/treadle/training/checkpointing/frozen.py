@@ -8,6 +8,7 @@ import copy
 import hashlib
 import weakref
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ _ROW = 1021  # odd, so that flipping the top bit of all of a row's numbers chang
 _AS_BUILT: weakref.WeakKeyDictionary[nn.Module, dict[_Place, bytes]] = weakref.WeakKeyDictionary()
 # For each layer, the parameters that a `fit` without a run directory has trained. No file has their values.
 _UNSAVED: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+# For each layer, the runs whose weights `load_weights` has given it.
+_LOADED_FROM: weakref.WeakKeyDictionary[nn.Module, set[Path]] = weakref.WeakKeyDictionary()
 
 
 class FrozenWeights:
@@ -41,12 +44,12 @@ class FrozenWeights:
         self._digests: dict[_Place, str] = {}
         self._checked_best: int | None = None  # its step
 
-    def start(self, *, is_new_run: bool) -> None:
+    def start(self, run_dir: Path, *, is_new_run: bool) -> None:
         """Note the weights as they were built, before any checkpoint is loaded."""
         model = self._state.model
         if is_new_run or model not in _AS_BUILT:
             # A callback may freeze more in on_start. Without `leaves_out`, this prepares for a later fit with it.
-            unsaved = {id(p) for layer, name, p in self._by_layer() if name in _UNSAVED.get(layer, ())}
+            unsaved = self._kept_nowhere_else(run_dir)
             untrained = {place: p for place, p in self._parameters().items() if id(p) not in unsaved}
             places = [place for place, p in untrained.items() if self._leaves_out or not p.requires_grad]
             live = self._live_weights() if places else {}
@@ -138,6 +141,15 @@ class FrozenWeights:
             for layer in module.modules():
                 yield from ((layer, name, parameter) for name, parameter in layer.named_parameters(recurse=False))
 
+    def _kept_nowhere_else(self, run_dir: Path) -> set[int]:
+        """The ids of the parameters that may have trained, and whose values no other run has."""
+        this_run = run_dir.resolve()
+        return {
+            id(parameter)
+            for layer, name, parameter in self._by_layer()
+            if name in _UNSAVED.get(layer, ()) or this_run in _LOADED_FROM.get(layer, ())
+        }
+
     def _busy(self) -> set[int]:
         """The ids of the parameters that an optimizer is updating, or that have an average."""
         state = self._state
@@ -147,6 +159,12 @@ class FrozenWeights:
     def _at_rest(self) -> set[_Place]:
         busy = self._busy()
         return {place for place, parameter in self._parameters().items() if id(parameter) not in busy}
+
+
+def note_loaded(model: nn.Module, run_dir: Path) -> None:
+    """Keep a run from taking its own weights, which `model` now has, for those that it began with."""
+    for layer in model.modules():
+        _LOADED_FROM.setdefault(layer, set()).add(run_dir.resolve())
 
 
 def frozen_mismatch(live: Mapping[str, Any], digests: Mapping[str, str], root: str = "model") -> str | None:

@@ -47,7 +47,8 @@ class Opener:
 
     def open(self) -> Opened:
         checkpoint = self._latest()
-        self.run.frozen.start(is_new_run=checkpoint is None and self.run.config.start_from is None)
+        is_new_run = checkpoint is None and self.run.config.start_from is None
+        self.run.frozen.start(self.directory.path, is_new_run=is_new_run)
         if checkpoint is not None:
             return self._resume(checkpoint)
         if self.run.config.start_from is not None:
