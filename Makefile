@@ -85,8 +85,10 @@ fortunes:
 browser:
 	$(call debian,chromium-headless-shell fonts-dejavu-core,command -v chromium-headless-shell || command -v chromium)
 
+# The pip that comes with Python 3.11 takes minutes to find versions of boto3 and aiobotocore that go together.
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+	$(PIP) --upgrade pip
 
 .venv/.demo: pyproject.toml requirements-dev.txt | $(BIN)/python
 	$(PIP) $(shell grep '^torch==' requirements-dev.txt) -e '.[demo]'
