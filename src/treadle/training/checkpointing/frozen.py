@@ -163,8 +163,9 @@ class FrozenWeights:
 
 def note_loaded(model: nn.Module, run_dir: Path) -> None:
     """Keep a run from taking its own weights, which `model` now has, for those that it began with."""
+    source = run_dir.resolve()
     for layer in model.modules():
-        _LOADED_FROM.setdefault(layer, set()).add(run_dir.resolve())
+        _LOADED_FROM.setdefault(layer, set()).add(source)
 
 
 def frozen_mismatch(live: Mapping[str, Any], digests: Mapping[str, str], root: str = "model") -> str | None:
